@@ -1,0 +1,1 @@
+"""Checked input, row ids, and training rows read in blocks."""

@@ -1,0 +1,179 @@
+"""Turn what users pass into arrays and numbers, or say what is wrong with it."""
+
+from collections.abc import Collection
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from leverage.linalg.arrays import Array
+
+LARGEST = 1e120
+"""The largest magnitude accepted in data, so that squares and their sums stay finite."""
+
+
+def number(value: Any, name: str, *, positive: bool = False, most: float = np.inf) -> float:
+    """A finite number that is at least 0 (above it if `positive`) and at most `most`."""
+    if np.ndim(value) == 0 and hasattr(value, "item"):
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be one real number, got {value!r}.")
+    result = float(value)
+    if not (np.isfinite(result) and 0 <= result <= most) or (positive and result == 0):
+        limits = ("above 0" if positive else "at least 0") + (
+            f" and at most {most:g}" if most < np.inf else ""
+        )
+        raise ValueError(f"{name} must be finite and {limits}, got {value!r}.")
+    return result
+
+
+def count(value: Any, name: str, least: int = 1) -> int:
+    """A whole number that is at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number, at least {least}, got {value!r}.")
+    return int(value)
+
+
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def choice(value: Any, name: str, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}.")
+    return value
+
+
+def penalty(alpha: Any, lam: Any, n: int) -> float:
+    """The penalty on the summed loss, from `alpha` or from `lam`, the penalty on the mean loss."""
+    if lam is None:
+        return number(1.0 if alpha is None else alpha, "alpha", most=LARGEST**2)
+    if alpha is not None:
+        raise ValueError(f"Give alpha or lam (alpha = n * lam), not both: {alpha=}, {lam=}.")
+    return n * number(lam, "lam", most=LARGEST**2)
+
+
+def _entry(name: str, index: tuple[Any, ...]) -> str:
+    return f"{name}[{', '.join(str(int(i)) for i in index)}]" if index else name
+
+
+def array(value: Any, name: str) -> Array:
+    """Any array-like as a NumPy array, without a copy where its memory can be shared."""
+    if hasattr(value, "detach"):  # a PyTorch tensor, perhaps on a GPU or in a type NumPy lacks
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
+    if hasattr(value, "tocsr"):
+        raise TypeError(f"{name} is a sparse matrix; pass a dense one, such as {name}.toarray().")
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        where = _entry(name, tuple(np.argwhere(np.ma.getmaskarray(value))[0]))
+        raise ValueError(f"{where} is masked. Drop or fill the missing values.")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be rectangular; its rows differ in length.") from error
+
+
+def numeric(value: Any, name: str) -> Array:
+    """An array of real numbers, in their own type."""
+    out = array(value, name)
+    if out.dtype.kind in "biuf":
+        return out
+    if out.dtype.kind == "c":
+        index = np.unravel_index(np.abs(out.imag).argmax(), out.shape) if out.size else ()
+        raise TypeError(f"{name} must be real, but {_entry(name, index)} is complex: {out[index]}.")
+    if out.dtype.kind == "O" and all(
+        hasattr(kind, "__float__") and not issubclass(kind, str | complex)
+        for kind in set(map(type, out.flat))
+    ):
+        return out.astype(np.float64)
+    for index, item in np.ndenumerate(out):
+        if not isinstance(item, Real | np.bool_) or isinstance(item, np.timedelta64):
+            shown = str(item) if isinstance(item, str) else item
+            raise TypeError(
+                f"{name} must hold numbers, but {_entry(name, index)} is {shown!r}. "
+                "Encode text and dates as numbers, and drop or fill missing values."
+            )
+    return out.astype(np.float64)
+
+
+def finite(values: Array, name: str) -> None:
+    """Refuse NaN, infinity and magnitudes past `LARGEST`, naming the first."""
+    with np.errstate(all="ignore"):
+        axes = list(range(values.ndim))
+        if values.dtype.kind != "f" or float(np.einsum(values, axes, values, axes, [])) < 1e240:
+            return
+    rows = np.atleast_1d(values)
+    step = max(1, 2**20 // max(1, rows[:1].size))
+    for start in range(0, len(rows), step):
+        bad = np.argwhere(~(np.abs(rows[start : start + step], dtype=np.longdouble) <= LARGEST))
+        if len(bad):
+            index = (start + bad[0][0], *bad[0][1:])
+            raise ValueError(
+                f"{_entry(name, index[: values.ndim])} is {rows[index]}. Values must be finite, "
+                f"not NaN, and at most {LARGEST:g} in size: drop, fill or rescale them."
+            )
+
+
+def floats(value: Any, name: str) -> Array:
+    """A finite float64 copy."""
+    out = numeric(value, name)
+    finite(out, name)
+    return np.array(out, dtype=np.float64, order="C")
+
+
+def matrix(value: Any, name: str) -> Array:
+    """Rows of features, not yet checked to be finite."""
+    out = numeric(value, name)
+    if out.ndim != 2:
+        raise ValueError(
+            f"{name} must have shape (rows, features), got {out.shape}. For one feature use "
+            f"{name}.reshape(-1, 1), and for one row {name}.reshape(1, -1)."
+        )
+    return out
+
+
+def same_length(values: Array, name: str, n: int, other: str = "X") -> None:
+    if values.shape[:1] != (n,):
+        raise ValueError(f"{name} has shape {values.shape}, but {other} has {n} rows.")
+
+
+def targets(value: Any, n: int, name: str = "y") -> tuple[Array, bool]:
+    """Regression targets of shape (n, c), and whether they came as a flat vector."""
+    out = floats(value, name)
+    same_length(out, name, n)
+    if out.ndim > 2 or 0 in out.shape[1:]:
+        raise ValueError(f"{name} must have shape (rows,) or (rows, outputs), got {out.shape}.")
+    return (out[:, None], True) if out.ndim == 1 else (out, False)
+
+
+def weights(value: Any, name: str) -> Array:
+    """A vector of finite weights, none negative."""
+    out = floats(value, name)
+    if out.ndim != 1:
+        raise ValueError(f"{name} must have one number a row, got shape {out.shape}.")
+    if (out < 0).any():
+        raise ValueError(f"{name}[{out.argmin()}] is {out.min()}; weights cannot be negative.")
+    return out
+
+
+def index_of(value: Any) -> Any:
+    """The index of a pandas object, or None."""
+    return value.index if hasattr(value, "iloc") else None
+
+
+def columns_of(value: Any) -> tuple[Any, ...] | None:
+    """The column names of a data frame, or None."""
+    return tuple(value.columns) if hasattr(value, "columns") else None
+
+
+def same_index(**named: Any) -> None:
+    """Refuse pandas objects whose rows would be paired differently by label and by position."""
+    indexed = [(name, value.index) for name, value in named.items() if index_of(value) is not None]
+    for name, index in indexed[1:]:
+        if len(index) == len(indexed[0][1]) and not index.equals(indexed[0][1]):
+            raise ValueError(
+                f"{indexed[0][0]} and {name} have different indexes. Align them, as in "
+                f"{name}.loc[{indexed[0][0]}.index], or pass {name}.to_numpy() to pair by position."
+            )

@@ -1,0 +1,33 @@
+"""A 64-bit checksum of each row, to notice when the caller changes X after the fit."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from leverage.linalg.arrays import Array
+
+TILE = 2**16
+
+
+@lru_cache(maxsize=8)
+def _keys(d: int) -> Array:
+    return np.random.default_rng(0).integers(2**64, size=d, dtype=np.uint64) | np.uint64(1)
+
+
+def fingerprints(x: Array) -> Array:
+    """A wrapping sum over the bits of each entry: exact, so the order of summation is free."""
+    n, d = x.shape
+    if abs(x.strides[0]) < abs(x.strides[1]):
+        height = min(max(n, 1), TILE // 8)
+    else:
+        height = max(1, TILE // d)
+    width, out = TILE // height, np.zeros(n, dtype=np.uint64)
+    for top in range(0, n, height):
+        for left in range(0, d, width):
+            tile = x[top : top + height, left : left + width]
+            bits = np.asarray(tile, dtype=np.float64).view(np.uint64)
+            # A product carries bits only upward, so fold the sign and the exponent down.
+            mixed = bits >> np.uint64(32)
+            mixed ^= bits
+            out[top : top + height] += np.einsum("ij,j->i", mixed, _keys(d)[left : left + width])
+    return out

@@ -1,0 +1,136 @@
+"""Row ids: positions in the original X, or its pandas labels. They never shift."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from leverage.data import checks
+from leverage.linalg.arrays import Array
+
+
+def find(haystack: Array, needles: Array) -> tuple[Array, Array]:
+    """Where each needle would stand in a sorted array, and whether it is there."""
+    where = np.searchsorted(haystack, needles)
+    if not len(haystack):
+        return where, np.zeros(len(needles), dtype=bool)
+    return where, haystack.take(where, mode="clip") == needles
+
+
+def shown(value: Any) -> str:
+    return repr(value.item() if isinstance(value, np.generic) else value)
+
+
+@dataclass(frozen=True, eq=False)
+class Ids:
+    """The ids of the stored rows.
+
+    Attributes:
+        length: The number of rows in the original X.
+        positions: The original position of each stored row; None if all are stored.
+        labels: The pandas label of each stored row; None if ids are positions.
+    """
+
+    length: int
+    positions: Array | None = None
+    labels: Any = None
+
+    def of(self, slots: Array) -> Array:
+        """The ids of the rows stored in these slots."""
+        if self.labels is not None:
+            return np.array(self.labels[slots])
+        return slots.copy() if self.positions is None else self.positions[slots]
+
+    def only(self, slots: Array) -> "Ids":
+        """The ids of a store that holds just these slots, with no trace of the others."""
+        labels: Any = None if self.labels is None else self.labels.take(slots)
+        # A MultiIndex and a CategoricalIndex remember the values of the rows they lost.
+        if hasattr(labels, "levels"):
+            labels = type(self.labels).from_tuples(list(labels), names=self.labels.names)
+        elif hasattr(labels, "categories"):
+            labels = labels.astype(labels.categories.dtype)
+        return Ids(self.length, slots if self.positions is None else self.positions[slots], labels)
+
+    def slots(self, rows: Any) -> Array:
+        """The sorted, distinct slots that a mask or a collection of ids selects."""
+        if isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
+            rows = [rows]
+        elif not hasattr(rows, "shape"):
+            rows = list(rows)
+            if rows and isinstance(rows[0], tuple) and self.labels is not None:
+                return self._labelled(rows)
+        values = np.atleast_1d(checks.array(rows, "rows"))
+        if values.ndim != 1:
+            raise ValueError(f"rows must be a mask or a flat collection, got shape {values.shape}.")
+        if not len(values):
+            return np.empty(0, dtype=np.intp)
+        if values.dtype.kind == "O" and all(isinstance(v, bool | np.bool_) for v in values):
+            values = values.astype(bool)
+        if values.dtype.kind == "b":
+            return self._masked(values, checks.index_of(rows))
+        full = len(values) == self.length > 1 and values.dtype.kind in "iuf"
+        if full and ((values == 0) | (values == 1)).all():
+            raise ValueError(
+                f"rows holds {self.length} zeros and ones, one for each row. If it is a mask, "
+                "pass rows.astype(bool); if you mean the ids 0 and 1, list each once."
+            )
+        if self.labels is not None:
+            return self._labelled(rows if isinstance(rows, list) else values)
+        return self._positioned(values)
+
+    def _masked(self, mask: Array, index: Any) -> Array:
+        if index is None:
+            if len(mask) != self.length:
+                raise ValueError(
+                    f"rows is a mask of length {len(mask)}, but the original X had {self.length} "
+                    "rows. Masks keep that length after a forget."
+                )
+            return self._positioned(np.flatnonzero(mask))
+        if self.labels is None:
+            if not np.array_equal(index, np.arange(self.length)):
+                raise ValueError(
+                    "rows is a boolean Series with labels of its own, but X had no index to align "
+                    "it with. Pass rows.to_numpy() to go by position."
+                )
+            return self._masked(mask, None)
+        if index.equals(self.labels):
+            return np.flatnonzero(mask)
+        if not index.is_unique:
+            if len(index) == self.length and index[self.positions].equals(self.labels):
+                return self._masked(mask, None)
+            raise ValueError(
+                "rows is a boolean Series with repeated labels, so it cannot be aligned with X. "
+                "Pass rows.to_numpy() to go by position."
+            )
+        return self._labelled(index[mask])
+
+    def _labelled(self, labels: Any) -> Array:
+        slots = self.labels.get_indexer_for(labels)
+        if (slots < 0).any():
+            unknown = next(key for key in labels if self.labels.get_indexer_for([key])[0] < 0)
+            raise ValueError(
+                f"rows holds {shown(unknown)}, which is not in the index of X, or is already "
+                "forgotten. With a pandas X, ids are index labels, as in DataFrame.drop."
+            )
+        return np.unique(slots)
+
+    def _positioned(self, values: Array) -> Array:
+        if values.dtype.kind not in "iu":
+            values = checks.numeric(values, "rows")
+            fractional = values != np.floor(values)
+            if fractional.any():
+                raise ValueError(f"rows holds {shown(values[fractional][0])}, not a whole number.")
+        values = np.unique(values) if len(values) > 1 else values
+        for value in (*values[:1], *values[-1:]):
+            if not 0 <= value < self.length:
+                raise ValueError(
+                    f"rows holds {shown(value)}, but ids are positions in the original X, from 0 "
+                    f"to {self.length - 1}."
+                )
+        if self.positions is None:
+            return values.astype(np.intp)
+        slots, stored = find(self.positions, values)
+        if not stored.all():
+            raise ValueError(f"rows holds {shown(values[~stored][0])}, which is already forgotten.")
+        return slots

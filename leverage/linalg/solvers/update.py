@@ -1,0 +1,89 @@
+"""Deletion from a stored factor or Gram matrix, with no pass over the retained rows.
+
+Both routes add the step of statement 4, H_r⁻¹ X_fᵀ e⁺, to the old solution. Their rounding is then
+relative to that step, which is small, and not to the solution.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from leverage.linalg.arrays import EPS, Array, norms
+from leverage.linalg.factors import Factor, Woodbury, cholesky
+from leverage.linalg.gram import Gram
+from leverage.linalg.solution import Solution
+from leverage.linalg.solvers.base import ENTRY, FLOP, Deletion
+
+
+def _stepped(
+    deletion: Deletion,
+    solver: str,
+    factor: Factor,
+    gram: Gram | None,
+    steps: Array,
+    residual: Array,
+    column_norms: Array,
+) -> Solution:
+    """Apply `steps` to θ and the probes, and add the rounding of this deletion to the noise."""
+    before = deletion.before
+    c = before.theta.shape[1]
+    column = before.unit * norms(before.scale[:, None] * steps[:, :c]) + EPS * residual
+    target = EPS * (norms(column_norms[:, None] * before.theta) + residual)
+    return replace(
+        before,
+        problem=deletion.rest,
+        solver=solver,
+        theta=before.theta + steps[:, :c],
+        probes=before.probes + steps[:, c:],
+        noise=np.hypot(before.noise, [column, target]),
+        factor=factor,
+        gram=gram,
+        orthogonal=False,
+    )
+
+
+def woodbury(deletion: Deletion) -> Solution:
+    """Solve in the m forget rows (statement 6)."""
+    before, frame = deletion.before, deletion.gone.frame
+    c = before.theta.shape[1]
+    (block,) = deletion.gone.rows.blocks(len(deletion.ranks))
+    rows = block.weighted(frame.design(block.x), 0.5)
+    residuals = rows @ np.concatenate([before.theta, before.probes], axis=1)
+    residuals[:, :c] -= block.weighted(block.y - frame.y_shift, 0.5)
+    factor, steps = Woodbury.remove(before.factor, rows, residuals)
+    gram = before.gram and before.gram.without(rows)
+    return _stepped(deletion, "woodbury", factor, gram, steps, norms(residuals[:, :c]), norms(rows))
+
+
+def downdate(deletion: Deletion) -> Solution:
+    """Subtract the forget rows from the Gram matrix, and factor it again in the d features."""
+    before = deletion.before
+    assert before.gram is not None
+    gone, descent, residual = deletion.gone.moments(before.theta)
+    gram = Gram(before.gram.dense() - gone, before.gram.scale, before.gram.rounding + EPS / 16)
+    factor = cholesky(gram.stored, deletion.rest.penalty)
+    steps = factor.solve(np.concatenate([-descent, gone @ before.probes], axis=1))
+    after = _stepped(deletion, "downdate", factor, gram, steps, residual, np.sqrt(gone.diagonal()))
+    return replace(after, unit=max(before.unit, gram.rounding))
+
+
+def _pending(deletion: Deletion) -> int:
+    factor = deletion.before.factor
+    return factor.earlier.shape[1] + len(factor.rows) if isinstance(factor, Woodbury) else 0
+
+
+def woodbury_cost(deletion: Deletion) -> float:
+    m, k, p = len(deletion.ranks), _pending(deletion), deletion.rest.size
+    stored = deletion.before.gram is not None
+    # Every later step of a chain pays for the pending rows, so fold them in while that is cheap.
+    if type(deletion.before) is not Solution or m > 8192 or (k and stored and k + m > 32 + p // 2):
+        return np.inf
+    flops = m * p * (p + 4 * k + m * (2 if k else 1)) + m**3 / 2
+    return 5e-5 + 2 * FLOP * flops + ENTRY * (p * (p + 3 * k + 6 * m) + 12 * m * m)
+
+
+def downdate_cost(deletion: Deletion) -> float:
+    m, k, p = len(deletion.ranks), _pending(deletion), deletion.rest.size
+    if deletion.before.gram is None or deletion.before.space is not None:
+        return np.inf
+    return 7e-5 + FLOP * p * p * (m + k + p / 2) + ENTRY * p * (12 * p + 4 * m)

@@ -1,0 +1,1 @@
+"""Losses and models: what gives outputs, Jacobian products and a curvature."""

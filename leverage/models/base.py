@@ -1,0 +1,216 @@
+"""What every model is: a function f(θ, x), its parameters, and the rows it was trained on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import numpy as np
+
+from leverage.data import checks
+from leverage.data.rows import Rows
+from leverage.linalg.arrays import Array, frozen
+from leverage.linalg.factors import Factor
+from leverage.models.losses import Loss, loss_for
+
+PICKLE_VERSION = 1
+BATCH = 2**24
+"""Numbers that the forward pass of one batch may hold."""
+TRAINED = {"role": "trained"}
+"""Marks a field that describes the training, and so does not hold for other parameters."""
+CACHE = {"role": "cache"}
+"""Marks such a field that may remember forgotten rows, and so stays out of a pickle."""
+
+
+class Tape(ABC):
+    """A forward pass over k rows, kept for products with its Jacobian J.
+
+    Attributes:
+        outputs: Of shape (k, c). Steps have the shape of θ.
+    """
+
+    outputs: Array
+
+    @abstractmethod
+    def push(self, step: Array) -> Array:
+        """J step, of shape (k, c)."""
+
+    @abstractmethod
+    def pull(self, cotangent: Array) -> Array:
+        """Jᵀ cotangent, in the shape of θ."""
+
+    @abstractmethod
+    def jacobian(self) -> Array:
+        """J itself, of shape (k, c, θ.size)."""
+
+    def product(self, step: Array, middle: Callable[[Array], Array], delta: Array | None) -> Array:
+        """Jᵀ middle(J step), plus Σ δ·∇²f step if `delta` is given (statement 24).
+
+        This form is for outputs that are linear in θ, where the second term is zero.
+        """
+        return self.pull(middle(self.push(step)))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Model(ABC):
+    """A trained model. It never changes: `forget` returns another.
+
+    Attributes:
+        alpha: The penalty on the summed loss. It stays fixed when rows go.
+        columns: The column names of X, or None.
+        classes: The sorted labels of a classifier, or None.
+
+    >>> import leverage as lv
+    >>> model = lv.ridge([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 0.0], alpha=0)
+    >>> model.forget([3]).outputs([[10.0]]).round(6)
+    array([21.])
+    """
+
+    alpha: float
+    columns: tuple[Any, ...] | None
+    classes: Array | None = None
+    _rows: Rows
+    _theta: Array
+    _flat: bool  # outputs are shown as (k,) and not as (k, 1)
+    _origin: str | None = None  # what moved θ away from the trained one
+
+    def __post_init__(self) -> None:
+        frozen(self._theta)
+
+    @property
+    def n(self) -> int:
+        """The number of rows that the model holds now."""
+        return len(self._rows)
+
+    @property
+    def ids(self) -> Array:
+        """Their ids, in training order."""
+        return self._rows.ids
+
+    @property
+    @abstractmethod
+    def exact(self) -> bool:
+        """Whether this is the minimiser of the loss on its rows, up to rounding."""
+
+    @abstractmethod
+    def forget(self, rows: Any) -> Self:
+        """The model retrained without these rows: a boolean mask, or a collection of ids."""
+
+    def outputs(self, X: Any) -> Array:
+        """Values or logits, of shape (rows,) or (rows, outputs)."""
+        return self._shaped(self._map(X, lambda x: self._tape(self._theta, x).outputs))
+
+    def predict(self, X: Any) -> Array:
+        """Values or labels."""
+        outputs = self.outputs(X)
+        if self.classes is None:
+            return outputs
+        picks = outputs.argmax(axis=1) if outputs.ndim == 2 else (outputs > 0).astype(int)
+        return np.asarray(self.classes[picks])
+
+    def __repr__(self) -> str:
+        n, d = self._rows.shape
+        state = self._state() if self._origin is None else f"{self._origin}, not a retrained model"
+        return f"{type(self).__name__}({n:,} rows × {d:,} features, alpha={self.alpha:g}, {state})"
+
+    # What a kind of model provides.
+
+    @abstractmethod
+    def _tape(self, theta: Array, x: Array) -> Tape:
+        """The forward pass at θ over float64 rows."""
+
+    @property
+    @abstractmethod
+    def _width(self) -> int:
+        """The number of outputs, c."""
+
+    @abstractmethod
+    def _state(self) -> str:
+        """How well the model is trained, for its repr."""
+
+    @property
+    def _batch(self) -> int:
+        """The most rows for one forward pass."""
+        return max(1, BATCH // (self._rows.shape[1] + self._width))
+
+    def _penalise(self, theta: Array) -> Array:
+        """The gradient of the penalty, which is linear in θ."""
+        return self.alpha * theta
+
+    def _inverse(self) -> Factor | None:
+        """A factor of the summed objective's Hessian over θ.ravel(), if there is a fast one."""
+        return None
+
+    def _preconditioner(self) -> Callable[[Array], Array] | None:
+        """A cheap positive definite stand-in for that Hessian's inverse, over the shape of θ."""
+        return None
+
+    def _retrained(self, gone: Rows, rest: Rows) -> Self | None:
+        """The reference of a split, with the same outputs; None if only the caller can train it."""
+        return None
+
+    def _adopt(self, retrained: Any, rest: Rows) -> Self:
+        """The caller's own retrained model, once it is known to be the same function of θ."""
+        if not (
+            isinstance(retrained, type(self))
+            and retrained._theta.shape == self._theta.shape
+            and np.array_equal(np.asarray(retrained.classes), np.asarray(self.classes))
+        ):
+            raise ValueError(
+                f"retrained must have the layers and classes of {self!r}; got {retrained!r}."
+            )
+        return retrained
+
+    # What they share.
+
+    @property
+    def _loss(self) -> Loss:
+        return loss_for(self.classes, self._width)
+
+    def _shaped(self, outputs: Array) -> Array:
+        return outputs[:, 0] if self._flat else outputs
+
+    def _inputs(self, X: Any) -> Array:
+        """New rows, checked against the features of the fit."""
+        x, names = checks.matrix(X, "X"), checks.columns_of(X)
+        if x.shape[1] != self._rows.shape[1]:
+            raise ValueError(
+                f"X has {x.shape[1]} features, but the model was fitted on {self._rows.shape[1]}."
+            )
+        if names is not None and self.columns is not None and names != self.columns:
+            got, wanted = next(p for p in zip(names, self.columns, strict=True) if p[0] != p[1])
+            raise ValueError(
+                f"X has the column {got!r} where the model was fitted on {wanted!r}. "
+                "Select the columns as in the fit: X[list(model.columns)]."
+            )
+        checks.finite(x, "X")
+        return x
+
+    def _map(self, X: Any, function: Callable[[Array], Array]) -> Array:
+        """A function of float64 rows, over new rows in batches."""
+        x, size = self._inputs(X), max(1, self._batch // 4)
+        parts = (x[start : start + size] for start in range(0, max(len(x), 1), size))
+        return np.concatenate([function(np.asarray(part, dtype=np.float64)) for part in parts])
+
+    def _moved(self, theta: Array, rows: Rows, origin: str) -> Self:
+        """The same function at other parameters, with the defaults for what came from training."""
+        reset: dict[str, Any] = {f.name: f.default for f in fields(self) if f.metadata}
+        return replace(self, **reset, _theta=theta, _rows=rows, _origin=origin)
+
+    def _check_trained(self) -> None:
+        if self._origin is not None:
+            raise ValueError(
+                f"This model is {self._origin}, so it does not minimise the loss on its rows and "
+                "cannot forget or be split. Go on from split.retrained, or from the original model."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values, with the retained rows alone."""
+        state = {f.name: getattr(self, f.name) for f in fields(self) if f.metadata != CACHE}
+        return state | {"_rows": self._rows.portable(), "version": PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.pop("version") > PICKLE_VERSION:
+            raise ValueError("This model was pickled by a newer leverage-unlearn. Upgrade it.")
+        state["_rows"] = Rows.restored(state["_rows"])
+        type(self).__init__(self, **state)

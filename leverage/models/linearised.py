@@ -1,0 +1,121 @@
+"""A model's summed loss on some rows, expanded around θ: gradient, Jacobian and curvature."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from leverage.data.rows import Rows
+from leverage.linalg.arrays import Array
+from leverage.models.base import Model, Tape
+
+
+class Batches:
+    """Rows for many passes. They are copied if they fit one batch, and otherwise read each time."""
+
+    def __init__(self, model: Model, rows: Rows) -> None:
+        self.model, self.rows = model, rows
+        self.targets, weights = rows.targets()
+        self.weights = np.ones(len(rows)) if weights is None else weights
+        self.kept = rows.dense().x if len(rows) <= model._batch else None
+
+    def inputs(self, size: int | None = None) -> Iterator[tuple[slice, Array]]:
+        """The inputs, at most this many rows at a time, with their places among the rows."""
+        size, start = size or self.model._batch, 0
+        if self.kept is None:
+            parts = (block.x for block in self.rows.blocks(min(size, self.model._batch // 4 + 1)))
+        else:
+            parts = (self.kept[top : top + size] for top in range(0, len(self.kept), size))
+        for x in parts:
+            yield slice(start, start + len(x)), x
+            start += len(x)
+
+
+class Linearised:
+    """Σ wᵢ ℓᵢ around θ, without the penalty. The forward pass of a single batch is kept."""
+
+    def __init__(self, batches: Batches, theta: Array) -> None:
+        self.batches, self.theta = batches, theta
+        self.model, self.loss = batches.model, batches.model._loss
+        self._kept = None
+        if batches.kept is not None:
+            self._kept = list(self._tapes())
+
+    def _tapes(self) -> Iterator[tuple[slice, Tape]]:
+        if self._kept is not None:
+            return iter(self._kept)
+        return ((rows, self.model._tape(self.theta, x)) for rows, x in self.batches.inputs())
+
+    @cached_property
+    def outputs(self) -> Array:
+        return np.concatenate([tape.outputs for _, tape in self._tapes()])
+
+    @cached_property
+    def losses(self) -> Array:
+        return self.loss.value(self.outputs, self.batches.targets)
+
+    @cached_property
+    def delta(self) -> Array:
+        return self.loss.gradient(self.outputs, self.batches.targets)
+
+    def push(self, step: Array) -> Array:
+        """J step."""
+        return np.concatenate([tape.push(step) for _, tape in self._tapes()])
+
+    def pull(self, cotangent: Array) -> Array:
+        """Jᵀ cotangent."""
+        return self._summed(lambda rows, tape: tape.pull(cotangent[rows]))
+
+    def gradient(self, weight: Array | float = 1.0) -> Array:
+        """Σ w · weight · Jᵀδ (statement 24)."""
+        return self.pull((self.batches.weights * weight)[:, None] * self.delta)
+
+    def curvature(
+        self, weight: Array | float = 1.0, slope: Array | None = None, hessian: bool = False
+    ) -> Callable[[Array], Array]:
+        """The product with Σ w Jᵀ(weight · B + slope · δδᵀ)J (statements 20 and 24).
+
+        With `hessian` it includes Σ w · weight · δ·∇²f, which the Gauss-Newton form leaves out.
+        """
+        scale = (self.batches.weights * weight)[:, None]
+        second = scale * self.delta if hessian else None
+        middles: dict[int, Callable[[Array], Array]] = {}
+
+        def middle(rows: slice) -> Callable[[Array], Array]:
+            plain, delta = self.loss.curvature(self.outputs[rows]), self.delta[rows]
+            if slope is None:
+                return lambda v: scale[rows] * plain(v)
+            bent = (self.batches.weights * slope)[rows, None] * delta
+            return lambda v: scale[rows] * plain(v) + bent * (delta * v).sum(axis=1, keepdims=True)
+
+        def product(step: Array, rows: slice, tape: Tape) -> Array:
+            if rows.start not in middles:
+                middles[rows.start] = middle(rows)
+            return tape.product(step, middles[rows.start], None if second is None else second[rows])
+
+        return lambda step: self._summed(lambda rows, tape: product(step, rows, tape))
+
+    def jacobians(self) -> Iterator[tuple[slice, Array]]:
+        """J in small blocks of shape (k, c, θ.size), with their places among the rows."""
+        size = max(1, 2**21 // (self.theta.size * self.model._width))
+        for rows, x in self.batches.inputs(min(size, self.model._batch)):
+            yield rows, self.model._tape(self.theta, x).jacobian()
+
+    def roots(self) -> Iterator[Array]:
+        """Blocks of the matrix A whose AᵀA is the Gauss-Newton curvature."""
+        for rows, jacobian in self.jacobians():
+            root = self.loss.root(self.outputs[rows], jacobian)
+            yield (np.sqrt(self.batches.weights[rows, None, None]) * root).reshape(
+                -1, self.theta.size
+            )
+
+    def gauss_newton(self) -> Array:
+        """The Gauss-Newton curvature as a dense matrix over θ.ravel()."""
+        return np.asarray(sum(root.T @ root for root in self.roots()))
+
+    def _summed(self, term: Callable[[slice, Tape], Array]) -> Array:
+        tapes = self._tapes()
+        total = term(*next(tapes))
+        for rows, tape in tapes:
+            total = total + term(rows, tape)
+        return total

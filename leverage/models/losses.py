@@ -1,0 +1,96 @@
+"""Losses of one row, as functions of its outputs z (statement 24).
+
+Outputs have shape (k, c). Targets are values of that shape, or class numbers of shape (k, 1).
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import expit, softmax
+
+from leverage.linalg.arrays import Array
+
+
+class Loss(ABC):
+    """A value ℓ, a gradient δ and a curvature B = SSᵀ, for each row."""
+
+    @abstractmethod
+    def value(self, outputs: Array, targets: Array) -> Array:
+        """ℓ, of shape (k,)."""
+
+    @abstractmethod
+    def gradient(self, outputs: Array, targets: Array) -> Array:
+        """δ, of shape (k, c)."""
+
+    @abstractmethod
+    def curvature(self, outputs: Array) -> Callable[[Array], Array]:
+        """The map v ↦ Bv, for v of shape (k, c)."""
+
+    @abstractmethod
+    def root(self, outputs: Array, columns: Array) -> Array:
+        """Sᵀ times columns of shape (k, c, r)."""
+
+
+class Squared(Loss):
+    """ℓ = ‖z − y‖²/2, so B = I."""
+
+    def value(self, outputs: Array, targets: Array) -> Array:
+        return np.asarray(np.square(outputs - targets).sum(axis=-1) / 2)
+
+    def gradient(self, outputs: Array, targets: Array) -> Array:
+        return np.asarray(outputs - targets)
+
+    def curvature(self, outputs: Array) -> Callable[[Array], Array]:
+        return np.asarray
+
+    def root(self, outputs: Array, columns: Array) -> Array:
+        return columns
+
+
+class Sigmoid(Loss):
+    """Cross-entropy of two classes, from the one logit of the second."""
+
+    def value(self, outputs: Array, targets: Array) -> Array:
+        return np.asarray(np.logaddexp(0, (1 - 2 * targets) * outputs)[..., 0])
+
+    def gradient(self, outputs: Array, targets: Array) -> Array:
+        sign = 1 - 2 * targets
+        return np.asarray(sign * expit(sign * outputs))
+
+    def curvature(self, outputs: Array) -> Callable[[Array], Array]:
+        variance = expit(outputs) * expit(-outputs)
+        return lambda v: variance * v
+
+    def root(self, outputs: Array, columns: Array) -> Array:
+        return np.asarray(np.sqrt(expit(outputs) * expit(-outputs))[..., None] * columns)
+
+
+class Softmax(Loss):
+    """Cross-entropy from a logit for each class. B = diag(p) − ppᵀ is singular."""
+
+    def value(self, outputs: Array, targets: Array) -> Array:
+        true = targets == np.arange(outputs.shape[-1])
+        margins = outputs - np.where(true, outputs, 0).sum(axis=-1, keepdims=True)
+        top = margins.max(axis=-1)
+        # log1p of the other classes alone keeps the digits of a loss near zero.
+        others = np.where(true, 0, np.exp(margins - top[..., None])).sum(axis=-1)
+        return np.asarray(top + np.log1p(others + np.expm1(-top)))
+
+    def gradient(self, outputs: Array, targets: Array) -> Array:
+        true = targets == np.arange(outputs.shape[-1])
+        others = np.where(true, 0, softmax(outputs, axis=-1))
+        return np.where(true, -others.sum(axis=-1, keepdims=True), others)
+
+    def curvature(self, outputs: Array) -> Callable[[Array], Array]:
+        p = softmax(outputs, axis=1)
+        return lambda v: p * (v - np.einsum("kc,kc->k", p, v)[:, None])
+
+    def root(self, outputs: Array, columns: Array) -> Array:
+        p = softmax(outputs, axis=1)
+        return np.asarray(np.sqrt(p)[..., None] * (columns - p[:, None] @ columns))
+
+
+def loss_for(classes: Array | None, outputs: int) -> Loss:
+    """The loss of a model with these classes (None for regression) and this many outputs."""
+    return Squared() if classes is None else Sigmoid() if outputs == 1 else Softmax()

@@ -1,0 +1,118 @@
+"""Ridge regression, from which rows are forgotten exactly."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import nan
+from typing import Any, Self
+
+from leverage.data import checks
+from leverage.data.rows import Rows
+from leverage.linalg import solvers
+from leverage.linalg.arrays import Array
+from leverage.linalg.problem import Frame, Problem
+from leverage.linalg.solution import Solution
+from leverage.linalg.solvers.base import Deletion
+from leverage.models.base import CACHE, TRAINED
+from leverage.models.linear import Linear
+
+
+def _fields(solution: Solution) -> dict[str, Any]:
+    frame = solution.problem.frame
+    theta = frame.unshifted(solution.theta)
+    theta[: frame.lead] += frame.y_shift
+    return {
+        "_rows": solution.problem.rows,
+        "_theta": theta,
+        "_solved": solution,
+        "solver": solution.solver,
+        "error": solution.error,
+    }
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Ridge(Linear):
+    """A ridge model; see `ridge`.
+
+    Attributes:
+        solver: The route that gave the coefficients.
+        error: Their estimated relative error.
+    """
+
+    solver: str = field(default="none", metadata=TRAINED)
+    error: float = field(default=nan, metadata=TRAINED)
+    _solved: Solution | None = field(default=None, metadata=CACHE)
+
+    @property
+    def exact(self) -> bool:
+        return self._origin is None
+
+    def forget(self, rows: Any, *, solver: str = "auto") -> Self:
+        """The model retrained without these rows, as accurate as a fit from the start.
+
+        Args:
+            rows: A boolean mask, or a collection of ids.
+            solver: The route to try first; see `ridge`.
+        """
+        return self._holding(self._without(*self._rows.divide(rows), solver))
+
+    def _without(self, gone: Rows, rest: Rows, ranks: Array, solver: str) -> Solution:
+        self._check_trained()
+        checks.choice(solver, "solver", ("auto", *solvers.SOLVERS))
+        before = self._solution
+        if not len(gone):
+            return before
+        lost, kept = (Problem(rows, self.alpha, before.problem.frame) for rows in (gone, rest))
+        return solvers.forget(Deletion(before, lost, kept, ranks), solver)
+
+    def _holding(self, solution: Solution) -> Self:
+        return replace(self, **_fields(solution))
+
+    @cached_property
+    def _solution(self) -> Solution:
+        """A pickle leaves out the factors, which remember forgotten rows; so build them again."""
+        return self._solved or solvers.fit(Problem(self._rows, self.alpha, Frame(self._lead)))
+
+    def _state(self) -> str:
+        return f"solver={self.solver!r}, exact to {self.error:.0e}"
+
+
+def ridge(
+    X: Any,
+    y: Any,
+    alpha: float | None = None,
+    *,
+    lam: float | None = None,
+    intercept: bool = True,
+    sample_weight: Any = None,
+    solver: str = "auto",
+) -> Ridge:
+    """Minimise Σ wᵢ‖xᵢ·coef + intercept − yᵢ‖² + alpha‖coef‖², as scikit-learn's `Ridge` does.
+
+    Args:
+        X: Shape (n, d), tall or wide. It is not copied. If it changes later, the model refuses
+            whatever needs a changed row.
+        y: Shape (n,) or (n, outputs).
+        alpha: The penalty on the summed loss, 1 by default. With 0 this is least squares, and
+            where that has many solutions, the one with the least ‖coef‖.
+        lam: The penalty on the mean loss instead: alpha = n · lam.
+        intercept: Whether to fit an intercept. It is not penalised.
+        sample_weight: Shape (n,), none negative.
+        solver: The route to try first: "cholesky", "dual" (for d > n), "qr" or "svd", and for
+            `forget` also "woodbury" or "downdate". "auto" takes the cheapest. Any of them gives
+            way to a slower one where it would lose digits; `model.solver` says which ran.
+
+    >>> import leverage as lv
+    >>> model = lv.ridge([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 0.0], alpha=2.0)
+    >>> model.coef.round(6), model.forget([3]).coef.round(6)
+    (array([-0.071429]), array([1.]))
+    """
+    checks.same_index(X=X, y=y, sample_weight=sample_weight)
+    x = checks.matrix(X, "X")
+    targets, flat = checks.targets(y, len(x))
+    alpha = checks.penalty(alpha, lam, len(x))
+    frame = Frame(int(checks.flag(intercept, "intercept")))
+    checks.choice(solver, "solver", ("auto", *solvers.SOLVERS))
+    rows = Rows.checked(X, x, targets, sample_weight)
+    with rows.unwatched():
+        solution = solvers.fit(Problem(rows, alpha, frame), solver)
+    return Ridge(alpha=alpha, columns=checks.columns_of(X), _flat=flat, **_fields(solution))
