@@ -1,0 +1,1 @@
+"""Models from other libraries. Each adapter imports its library only when it is called."""

@@ -1,0 +1,1 @@
+"""A split of a model's rows, and how far each method ends from retraining."""

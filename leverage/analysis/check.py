@@ -1,0 +1,132 @@
+"""A forecast against the true stationary point, with the errors of statement 27 told apart."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from leverage.analysis.curvature import explained, flat
+from leverage.analysis.forecast import projector, weights_at
+from leverage.analysis.gap import Gap
+from leverage.analysis.local import Local, rms
+from leverage.analysis.run import Run
+from leverage.data.tables import cell
+from leverage.errors import UnstableError
+from leverage.linalg import krylov
+from leverage.linalg.arrays import Array, frozen
+from leverage.linalg.continuation import Expand, Expansion, follow
+from leverage.methods import Newton, Projected, Reweighting
+from leverage.models.base import Model
+from leverage.models.linearised import Linearised
+
+
+def _objective(local: Local, method: Reweighting | Projected) -> tuple[Expand, Array]:
+    """The true objective as a function of the step from the reference, and where that starts."""
+    model, origin = local.original, local.retrained._theta
+    free = projector(local, method)
+    known = local.preconditioner()
+    precondition = known and krylov.confined(known, free, 1 / model.n)
+
+    def expand(step: Array, rho: float) -> Expansion:
+        forget, retain = (
+            Linearised(rows, origin + step) for rows in (local.forget_rows, local.retain_rows)
+        )
+        weight, slope = weights_at(local, method, forget.losses), None
+        if isinstance(method, Reweighting) and not (method.frozen or method._constant):
+            slope = method.slope(forget.losses, local.known)
+        h, f = retain.curvature(hessian=True), forget.curvature(weight, slope, hessian=True)
+        times = flat(lambda v: h(v) + model._penalise(v) - rho * f(v), origin.shape)
+        times = krylov.confined(times, free, model.n)
+        force = free(forget.gradient(weight))
+        return Expansion(
+            free(retain.gradient() + model._penalise(origin + step)) - rho * force,
+            force,
+            lambda v: krylov.solve(times, v.ravel(), precondition, 1e-6).reshape(v.shape),
+        )
+
+    away = model._theta - origin
+    return expand, away - free(away)
+
+
+def _correlation(a: Array, b: Array) -> float:
+    a, b = a - a.mean(), b - b.mean()
+    scale = rms(a) * rms(b)
+    return float((a * b).mean() / scale) if scale else np.nan
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Check:
+    """From `Split.check`. Errors are RMS distances, relative to the RMS of the observed gap.
+
+    Attributes:
+        gap: The forecast.
+        model: The model at the true stationary point.
+        forget, retain: Its observed gaps, shaped like outputs.
+        correlation_forget, correlation_retain: Pearson's, of the forecast with the observed gap.
+        error_forget, error_retain: The errors of the forecast.
+        linearisation_error: Over all rows, the error that a forecast with exact Hessians has too.
+        curvature_error: The distance of this forecast from that one.
+        optimiser_error: The distance of the given run's model from the stationary point, or None.
+    """
+
+    gap: Gap
+    model: Model
+    forget: Array
+    retain: Array
+    correlation_forget: float
+    correlation_retain: float
+    error_forget: float
+    error_retain: float
+    linearisation_error: float
+    curvature_error: float
+    optimiser_error: float | None
+
+    @classmethod
+    def _of(cls, local: Local, gap: Gap, run: Run | None) -> "Check":
+        method, origin, m = gap.method, local.retrained._theta, len(local.gone)
+        if isinstance(method, Newton):
+            raise TypeError("lv.Newton has no stationary point to follow. Audit its gap.model.")
+        expand, start = _objective(local, method)
+        floor = 1e-7 * np.linalg.norm(gap.model._theta - origin) + 1e-12 * np.linalg.norm(origin)
+        with explained(), np.errstate(all="ignore"):
+            points, end = follow(expand, start, np.array([method.rho]), 1e-4, float(floor))
+            if end is not None:
+                raise UnstableError(
+                    f"The true stationary point of {method!r} ends at rho = {end:.4g}, before the "
+                    "forecast does. Check a smaller rho.",
+                    end,
+                )
+            first = expand(start, method.rho)
+            best = start - first.solve(first.gradient)
+        parts = (local.at_forget, local.at_retain)
+
+        def moved(theta: Array) -> Array:
+            return np.concatenate([Linearised(p.batches, theta).outputs - p.outputs for p in parts])
+
+        def error(difference: Array, rows: slice = slice(None)) -> float:
+            return float(rms(difference[rows]) / (rms(observed[rows]) + 1e-300))
+
+        observed, ideal = moved(origin + points[0]), np.concatenate([p.push(best) for p in parts])
+        forecast = np.concatenate([gap.forget, gap.retain]).reshape(observed.shape)
+        shaped = frozen(local.original._shaped(observed))
+        return cls(
+            gap,
+            local.original._moved(origin + points[0], local.rest, f"unlearned by {method!r}"),
+            shaped[:m],
+            shaped[m:],
+            _correlation(forecast[:m], observed[:m]),
+            _correlation(forecast[m:], observed[m:]),
+            error(forecast - observed, slice(m)),
+            error(forecast - observed, slice(m, None)),
+            error(ideal - observed),
+            error(forecast - ideal),
+            None if run is None else error(moved(run.model._theta) - observed),
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Forecast of {self.gap.method!r} against the observed stationary point\n"
+            f"  forget: correlation {self.correlation_forget:.4f}, error {self.error_forget:.2g}\n"
+            f"  retain: correlation {self.correlation_retain:.4f}, error {self.error_retain:.2g}\n"
+            f"  errors: linearisation {self.linearisation_error:.2g}, curvature "
+            f"{self.curvature_error:.2g}, optimiser {cell(self.optimiser_error)}"
+        )

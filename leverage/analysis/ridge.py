@@ -1,0 +1,209 @@
+"""The exact form: ridge, whose outputs share one K and whose retained rows are a Gram matrix."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from leverage.analysis.local import Points, Push
+from leverage.analysis.whitened import Whitened
+from leverage.data.rows import Rows
+from leverage.errors import PrecisionError, UnstableError
+from leverage.linalg import solvers
+from leverage.linalg.arrays import EPS, Array, check_size, norms
+from leverage.linalg.gram import Gram
+from leverage.linalg.solution import TOLERANCE, Solution
+from leverage.linalg.spectrum import Spectrum, largest, squared_norm
+from leverage.linalg.subspace import Completed
+from leverage.models.ridge import Ridge
+
+GAP_TOLERANCE = 1e-9
+"""The estimated relative error up to which a gap is answered without reading retained rows."""
+
+
+class Exact(Whitened):
+    """A split of a ridge model. Steps are in the frame of the retrained solution."""
+
+    exact, reference = True, "exact retraining"
+    original: Ridge
+    retrained: Ridge
+
+    def __init__(self, model: Ridge, gone: Rows, rest: Rows, ranks: Array, solver: str) -> None:
+        check_size(gone.shape, "The forget rows", "model.forget(rows) reads them in blocks.")
+        self.original, self.gone, self.rest, self.forget = model, gone, rest, gone.dense()
+        self.weights = np.ones(len(gone)) if self.forget.w is None else self.forget.w
+        solution = model._without(gone, rest, ranks, solver)
+        # Coefficients can be refined where their factor cannot, so leverage has its own check.
+        while not self._whiten(solution):
+            fresh = solution.solver in ("cholesky", "dual")
+            solution = solvers.fit(solution.problem, "qr" if fresh else "auto")
+        self.retrained = model._holding(solution)
+        self.outputs, self.residual_error = solution.residual(self.forget, GAP_TOLERANCE)
+        self.targets = np.zeros_like(self.outputs)
+        self.drift = np.zeros((self.white.shape[2], model._width))
+
+    @np.errstate(all="ignore")
+    def _whiten(self, solution: Solution) -> bool:
+        """Take up a solution, and say whether its leverages are as accurate as they can be."""
+        self.solution, self.frame, self.factor = solution, solution.problem.frame, solution.factor
+        self.design, space = self.frame.design(self.forget.x), solution.space
+        self.unbounded = False
+        if space is not None and space.excludes(self.design):
+            if self.original.alpha:
+                self.factor = Completed(space, solution.factor, self.original.alpha)
+            self.unbounded = not self.original.alpha
+        white = self.factor.whiten(self.design)
+        self.white, self.error = white[:, None], solution.leverage_error(self.design, white)
+        if not solution.orthogonal and not (self.error <= TOLERANCE and solution.defect <= 1e-8):
+            return False
+        if not np.abs(white).max() < 1e150:
+            raise PrecisionError(
+                "The leverage of a forget row is outside the range of float64. Raise alpha; "
+                "model.forget(rows) works as it is."
+            )
+        self.spectrum = Spectrum.of(self.roots(self.white, self.weights))
+        if self.spectrum.values[0]:
+            top = self.weights * (white @ self.spectrum.basis[:, 0]) / self.spectrum.values[0]
+            self.error = max(
+                self.error, solution.leverage_error((top @ self.design)[None], (top @ white)[None])
+            )
+        return solution.orthogonal or self.error <= TOLERANCE
+
+    @property
+    def block(self) -> int:
+        return 1
+
+    def roots(self, white: Array, weights: Array) -> Array:
+        return np.asarray(np.sqrt(weights)[:, None] * white[:, 0])
+
+    def runs_away(self, weights: Array) -> bool:
+        """Whether a row with weight moves a direction that nothing holds, so that rho_max is 0."""
+        space, pushed = self.solution.space, self.design[self.weights * weights > 0]
+        return self.unbounded and space is not None and len(pushed) > 0 and space.excludes(pushed)
+
+    def check_kernel(self) -> None:
+        if self.unbounded:
+            raise UnstableError(
+                "K does not exist: with alpha=0, a forget row lies outside the span of the "
+                "retained rows. Fit with alpha above 0; split.retrained is right as it is.",
+                0.0,
+            )
+
+    def solve(self, rhos: Array, push: Push) -> Points:
+        if self.unbounded and self.runs_away(np.ones(1) if push.weight is None else push.weight):
+            return self.nowhere()
+        return super().solve(rhos, push)
+
+    def nowhere(self) -> Points:
+        return Points(np.empty((0, *self.solution.theta.shape)), 0.0, np.empty(0))
+
+    def newton(self, retain_free: bool) -> Points:
+        # Statement 4: both steps are the deletion that gave the retrained model.
+        return Points(np.zeros((1, *self.solution.theta.shape)), np.inf, np.zeros(1))
+
+    def bounds(self, rhos: Array, weights: Array, spectrum: Spectrum) -> Array:
+        """Statements 11 and 14, rounded up so that they hold for the exact gap too."""
+        roots = spectrum.basis * np.sqrt(spectrum.values)
+        forget = (
+            spectrum.values[0] ** 2 if (weights == 1).all() else squared_norm(self.flat @ roots)
+        )
+        columns = self.factor.unwhiten(roots)
+        lost = 30 * EPS * np.linalg.norm(self.solution.scale[:, None] * columns)
+        sizes = np.sqrt([forget, largest(self.retain_gram(columns))]) + np.array([0.0, lost])
+        sizes /= np.sqrt(self.original._width * np.array([len(self.gone), len(self.rest)]))
+        gain = 1 / (1 - rhos / spectrum.limit)
+        margin = 1 + 30 * (GAP_TOLERANCE + self.residual_error + self.error * gain)
+        residual = np.linalg.norm(np.sqrt(weights)[:, None] * self.delta)
+        return np.outer(rhos * gain * margin * residual, sizes)
+
+    def theta(self, step: Array) -> Array:
+        return super().theta(self.frame.unshifted(step))
+
+    def residual(self, original: bool) -> Array:
+        solution = self.original._solution if original else self.solution
+        return solution.residual(self.forget, 2 * TOLERANCE)[0]
+
+    def original_losses(self) -> Array:
+        residual = self.original._solution.residual(self.forget, GAP_TOLERANCE)[0]
+        return self.original._loss.value(residual, self.targets)
+
+    def images(self, x: Array, columns: Array) -> Array:
+        return self.push(columns, x)
+
+    def push(self, step: Array, x: Array) -> Array:
+        return self.frame.times(self.frame.centre(x), step)
+
+    def push_forget(self, steps: Array) -> Array:
+        return np.tensordot(steps, self.design, (1, 1)).swapaxes(1, 2)
+
+    def push_retain(self, step: Array) -> Array:
+        return self.solution.problem.outputs(step)
+
+    def retain_images(self, columns: Array) -> Iterator[Array]:
+        return (self.frame.times(block.x, columns) for block in self.solution.problem.blocks())
+
+    @cached_property
+    def _gram(self) -> Gram | None:
+        """The retained rows' Gram matrix without sample weights (statements 16 and 18)."""
+        before = self.original._solution
+        if self.rest.weighted and before.problem.frame is self.frame and before.plain_gram:
+            return before.plain_gram.without(self.design)
+        return self.solution.plain_gram
+
+    def _stored(self, columns: Array, groups: int) -> Array | None:
+        """Gram @ columns, unless the summed squares of a group of columns would lose digits."""
+        if self._gram is None:
+            return None
+        product = self._gram.times(columns)
+        squares = np.einsum("ij,ij->j", columns, product)
+        lost = self._gram.rounding * norms(self._gram.scale[:, None] * columns) ** 2
+        spare = (GAP_TOLERANCE * squares - lost).reshape(groups, -1).sum(axis=1)
+        return product if (spare >= 0).all() else None
+
+    def retain_gram(self, columns: Array) -> Array:
+        product = self._stored(columns, 1)
+        return super().retain_gram(columns) if product is None else columns.T @ product
+
+    def rms_retain(self, steps: Array) -> Array:
+        k, p, c = steps.shape
+        columns = steps.swapaxes(0, 1).reshape(p, k * c)
+        if (product := self._stored(columns, k)) is None:
+            squares = np.sum([norms(image) ** 2 for image in self.retain_images(columns)], axis=0)
+        else:
+            squares = np.einsum("ij,ij->j", columns, product)
+        return np.asarray(np.sqrt(squares.reshape(k, c).mean(axis=1) / len(self.rest)))
+
+    def unshifted(self, rows: Array, sign: float = 1.0) -> Array:
+        """Design rows as the caller has them; with a sign of −1, the way back."""
+        if self.frame.x_shift is None:
+            return rows
+        return np.asarray(rows + rows[:, :1] * np.append(0.0, sign * self.frame.x_shift))
+
+    def constraints(self, fixed: Array) -> Array:
+        return self.unshifted(fixed.T, -1.0)
+
+    @cached_property
+    def curvature(self) -> Array:
+        """The retained rows' weighted Gram matrix, in the caller's coordinates."""
+        gram = self.solution.gram
+        dense = self.solution.problem.moments()[0] if gram is None else gram.dense()
+        return self.unshifted(self.unshifted(dense).T)
+
+    def busiest(self, energy: float) -> Array:
+        if self.solution.gram is None:
+            upper = self.solution.problem.triangle()[:, : self.design.shape[1]]
+            _, singular, vt = np.linalg.svd(self.unshifted(upper), full_matrices=False)
+            spectrum = Spectrum(singular**2, vt.T)
+        else:
+            spectrum = Spectrum.of_matrix(self.curvature)
+        return spectrum.basis[:, : spectrum.leading(energy, spectrum.values.sum())]
+
+    def retain_curvature(self) -> Callable[[Array], Array]:
+        return super().retain_curvature() if self.solution.gram is None else self.curvature.dot
+
+    def retained(self, theta: Array) -> tuple[Array, float]:
+        if self.solution.gram is None:
+            return super().retained(theta)
+        step = theta - self.retrained._theta
+        gradient = self.curvature @ step + self.original._penalise(step)
+        return gradient, float(self.rms_retain(self.frame.shifted(step)[None])[0])

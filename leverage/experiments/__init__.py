@@ -1,0 +1,1 @@
+"""Studies built on the library. Each module has `options` for its flags, and `run`."""
