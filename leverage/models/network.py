@@ -20,6 +20,9 @@ class Network:
     sizes: tuple[int, ...]
     activation: str
 
+    def __str__(self) -> str:
+        return f"{'-'.join(map(str, self.sizes))} {self.activation} network"
+
     @property
     def size(self) -> int:
         return sum((fan_in + 1) * fan_out for fan_in, fan_out in pairwise(self.sizes))
