@@ -48,7 +48,7 @@ def _solve(problem: Problem, svd: bool) -> Solution:
     if plain is not None and space.full:
         return plain
     reduced = np.hstack([upper[:, :lead], upper[:, lead:p] @ space.basis, upper[:, p:]])
-    inner, projected = _penalised(reduced, lead + space.basis.shape[1], problem)
+    inner, projected = _penalised(triangle(reduced), lead + space.basis.shape[1], problem)
     factor = Restricted(space, inner)
     if space.full:
         return start("svd", factor, projected)
