@@ -64,7 +64,11 @@ class Curvature:
         return self.rows.curvature(hessian=self.kind == "hessian")
 
     def _added(self, step: Array) -> Array:
-        return np.asarray(self.rows.model._penalise(step) + self.n * self.damping * step)
+        model = self.rows.model
+        out = np.asarray(model._penalise(step) + self.n * self.damping * step)
+        if inert := model._inert:  # nothing pushes there, so any curvature above 0 will do
+            out[-inert:] += (model.alpha or 1.0) * step[-inert:]
+        return out
 
     def times(self, vector: Array) -> Array:
         if self.kind == "identity":

@@ -133,6 +133,11 @@ class Model(ABC):
         """The most rows for one forward pass."""
         return max(1, BATCH // (self._rows.shape[1] + self._width))
 
+    @property
+    def _inert(self) -> int:
+        """How many last entries of θ no gradient moves, such as batch norm's running statistics."""
+        return 0
+
     def _penalise(self, theta: Array) -> Array:
         """The gradient of the penalty, which is linear in θ."""
         return self.alpha * theta

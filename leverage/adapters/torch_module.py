@@ -1,0 +1,193 @@
+"""A private copy of a PyTorch module, as a float64 function of a flat θ. Imports torch."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from leverage.linalg.arrays import Array
+
+NARROW = (torch.float32, torch.float16, torch.bfloat16)
+CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
+_LOCK = threading.RLock()  # a call swaps the module's parameters, and PyTorch's global flags
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double() if value.dtype in NARROW else value
+    return torch.float64 if isinstance(value, torch.dtype) and value in NARROW else value
+
+
+class Float64(TorchFunctionMode):
+    """Keep a forward pass in float64, also where it says `x.float()` or `torch.zeros(k)`."""
+
+    def __init__(self, notice: Callable[[Tensor], Any] | None) -> None:
+        super().__init__()
+        self.notice = notice
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = {name: _widened(value) for name, value in (kwargs or {}).items()}
+        out = (Tensor.double if func in CASTS else func)(*map(_widened, args), **named)
+        if not isinstance(out, Tensor):
+            return out
+        if self.notice:
+            self.notice(out)
+        return _widened(out)
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    """Record gradients, whatever the caller has switched off."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def trainable(module: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
+
+
+def statistics(module: nn.Module) -> dict[str, Tensor]:
+    """The running statistics of normalisation layers, which differ after every training."""
+    ends = ("running_mean", "running_var")
+    return {name: tensor for name, tensor in module.named_buffers() if name.endswith(ends)}
+
+
+def flattened(module: nn.Module) -> Array:
+    """θ: the trainable parameters, then the running statistics."""
+    tensors = (trainable(module) | statistics(module)).values()
+    return torch.cat([tensor.detach().cpu().double().reshape(-1) for tensor in tensors]).numpy()
+
+
+class Function:
+    """f(θ, x) for inputs of one shape and type.
+
+    Attributes:
+        template: The module with θ erased, so that a pickle holds no earlier parameters.
+        free: How many entries of θ are trainable.
+    """
+
+    @recording()
+    def __init__(self, module: nn.Module, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        # Results of an earlier forward pass cannot be copied. NaN shows if one is used again.
+        stale = {
+            id(value): torch.full_like(value.detach(), torch.nan)
+            for layer in module.modules()
+            for value in vars(layer).values()
+            if isinstance(value, Tensor) and not value.is_leaf
+        }
+        self.template, self.shape = copy.deepcopy(module, stale), shape
+        self.dtype = np.dtype(np.float64) if dtype.kind == "f" else dtype
+        self.free = sum(tensor.numel() for tensor in trainable(module).values())
+        self.template.zero_grad()
+        for tensor in self._slots(self.template).values():
+            tensor.detach().zero_()
+
+    @staticmethod
+    def _slots(module: nn.Module) -> dict[str, Tensor]:
+        return trainable(module) | statistics(module)
+
+    @cached_property
+    def slots(self) -> dict[str, Tensor]:
+        """The template's tensors that θ fills, in order."""
+        return self._slots(self.template)
+
+    @cached_property
+    def _working(self) -> nn.Module:
+        module = copy.deepcopy(self.template).eval().double()
+        for layer in module.modules():
+            if isinstance(layer, nn.Embedding):
+                layer.sparse = False
+        return module
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the copy that has run, which may have kept its inputs."""
+        return {name: vars(self)[name] for name in ("template", "shape", "dtype", "free")}
+
+    def tensors(self, flat: Array) -> list[Tensor]:
+        """Copies of the parts of θ, or of its trainable start, each on its own device."""
+        parts, start = [], 0
+        for slot in self.slots.values():
+            if start < len(flat):
+                part = flat[start : start + slot.numel()].reshape(tuple(slot.shape))
+                parts.append(torch.tensor(part, device=slot.device))
+            start += slot.numel()
+        return parts
+
+    @recording()
+    def module(self, theta: Array) -> nn.Module:
+        """A new module with these parameters, in the original's types and modes."""
+        module = copy.deepcopy(self.template)
+        for slot, value in zip(self._slots(module).values(), self.tensors(theta), strict=True):
+            slot.detach().copy_(value)
+        return module
+
+    @recording()
+    def __call__(
+        self, theta: Array, x: Array, notice: Callable[[Tensor], Any] | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The outputs for flat rows, and the trainable tensors at the start of their graph."""
+        values = dict(zip(self.slots, self.tensors(theta), strict=True))
+        leaves = [values[name].requires_grad_() for name in trainable(self.template)]
+        # A copy, because a module may change its input in place.
+        inputs = torch.from_numpy(np.array(x, self.dtype, order="C").reshape(len(x), *self.shape))
+        # The fused kernels for attention and for recurrent layers have no second derivative.
+        with _LOCK, sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+            module = self._working
+            with Float64(notice):
+                out = torch.func.functional_call(module, values, (inputs.to(leaves[0].device),))
+        out = getattr(out, "logits", out)
+        if not isinstance(out, Tensor):
+            raise TypeError(
+                f"The module must return one tensor, got {type(out).__name__}. Wrap it in a module "
+                "that picks the outputs."
+            )
+        return out, leaves
+
+    def footprint(self, theta: Array, x: Array) -> int:
+        """How many numbers a forward pass makes for each row, judged from the first of these."""
+
+        def made(rows: Array) -> int:
+            seen: dict[int, torch.UntypedStorage] = {}
+
+            def notice(tensor: Tensor) -> None:
+                if tensor.layout == torch.strided:
+                    seen[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+            with torch.autograd.graph.saved_tensors_hooks(notice, lambda _: torch.empty(0)):
+                self(theta, rows, notice)
+            return sum(storage.nbytes() for storage in seen.values()) // 8
+
+        return (made(x[[0] * 4]) - made(x[[0] * 2])) // 2
+
+    def difference(self, module: nn.Module) -> str | None:
+        """The first thing, other than θ, in which another module differs from ours."""
+
+        def described(module: nn.Module) -> dict[str, Any]:
+            slots = self._slots(module)
+            tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+            return {
+                f"the layer {name or 'at the top'}": (type(layer).__name__, layer.extra_repr())
+                for name, layer in module.named_modules()
+            } | {
+                f"the tensor {name}": tensor.shape if name in slots else tensor.detach().cpu()
+                for name, tensor in tensors.items()
+                if not name.endswith("num_batches_tracked")
+            }
+
+        ours, theirs = described(self.template), described(module)
+        for name in ours | theirs:
+            a, b = ours.get(name), theirs.get(name)
+            if isinstance(a, Tensor) and isinstance(b, Tensor):
+                if a.shape != b.shape or not torch.equal(a.double(), b.double()):
+                    return f"{name}, which is not trainable"
+            elif type(a) is not type(b) or a != b:
+                return name
+        return None if list(self.slots) == list(self._slots(module)) else "the order of its layers"
