@@ -56,13 +56,13 @@ class Exact(Whitened):
         self.white, self.error = white[:, None], solution.leverage_error(self.design, white)
         if not solution.orthogonal and not (self.error <= TOLERANCE and solution.defect <= 1e-8):
             return False
-        if not np.abs(white).max() < 1e150:
+        if not np.abs(white).max(initial=0.0) < 1e150:
             raise PrecisionError(
                 "The leverage of a forget row is outside the range of float64. Raise alpha; "
                 "model.forget(rows) works as it is."
             )
         self.spectrum = Spectrum.of(self.roots(self.white, self.weights))
-        if self.spectrum.values[0]:
+        if self.spectrum.limit < np.inf:
             top = self.weights * (white @ self.spectrum.basis[:, 0]) / self.spectrum.values[0]
             self.error = max(
                 self.error, solution.leverage_error((top @ self.design)[None], (top @ white)[None])

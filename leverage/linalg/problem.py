@@ -177,10 +177,13 @@ class Problem:
         high, low = compensated.total([block.y, -np.asarray(frame.y_shift), *design.times(-theta)])
         return high + low, design
 
+    def _precise_blocks(self) -> Iterator[Block]:
+        return self.rows.blocks(max(CACHED // 2 // self.size, 8))
+
     def precise_descent(self, theta: Array) -> tuple[Array, Array]:
         """`descent` with about 40 extra bits."""
         high, low, squares = -self.penalty[:, None] * theta, np.zeros(()), np.zeros(())
-        for block in self.rows.blocks(max(CACHED // 2 // self.size, 8)):
+        for block in self._precise_blocks():
             residual, design = self.precise_residual(block, theta)
             weighted = block.weighted(residual)
             high, error = compensated.total([high, *design.transposed_times(weighted)])
@@ -188,13 +191,33 @@ class Problem:
             squares = squares + np.einsum("ij,ij->j", weighted, residual)
         return high + low, np.sqrt(squares)
 
-    def triangle(self) -> Array:
-        """The R of a QR factorisation of √S [A y], built over row blocks."""
-        n, p = self.rows.shape[0], self.size
+    def precise_dual(self, theta: Array, dual: Array) -> tuple[Array, Array]:
+        """Aᵀ dual − (0, coef) and y − Aθ, with about 40 extra bits.
+
+        The first is zero exactly if coef is this combination of the centred rows.
+        """
+        high, low, residuals, start = -theta, np.zeros(()), [], 0
+        high[: self.frame.lead] = 0.0
+        for block in self._precise_blocks():
+            residual, design = self.precise_residual(block, theta)
+            terms = design.transposed_times(dual[start : start + len(residual)])
+            high, error = compensated.total([high, *terms])
+            low, start = low + error, start + len(residual)
+            residuals.append(residual)
+        return high + low, np.concatenate(residuals)
+
+    def triangle(self, weights: Array | None = None) -> Array:
+        """The R of a QR factorisation of √S [A y], built over row blocks; `weights` replace S."""
+        n, p, start = self.rows.shape[0], self.size, 0
         upper = None
         for block in self.rows.blocks(max(min(8 * p, n // 32), p, CACHED // p)):
+            if weights is not None:
+                block = block._replace(w=weights[start : start + len(block.x)])
+            start += len(block.x)
             rows = np.concatenate([self.frame.design(block.x), block.y - self.frame.y_shift], 1)
             rows = block.weighted(rows, 0.5)
-            upper = triangle(rows if upper is None else np.concatenate([upper, rows]))
+            rows = rows if upper is None else np.concatenate([upper, rows])
+            # With the large rows first, their rounding stays out of the small ones.
+            upper = triangle(rows[np.argsort(-np.abs(rows[:, :p]).max(axis=1), kind="stable")])
         assert upper is not None
         return upper

@@ -1,11 +1,12 @@
 """A solved ridge problem that knows its own error, and can refine it.
 
-Rounding is modelled as a leftover gradient: θ solves the normal equations up to two kinds of noise,
+Rounding is modelled as noise, of which θ carries up to three kinds:
 
-    column noise   u · (scale ∘ ξ)     from sums over rows, and from the factorisation
-    target noise   v · H₀^½ ξ          from residuals; it acts like an error in y
+    column noise   u · H⁻¹ (scale ∘ ξ)    from sums over rows, and from the factorisation
+    target noise   v · H^−½ ξ             from residuals; it acts like an error in y
+    null noise     w · N (scale ∘ ξ)      in a null space N, where no gradient shows it
 
-with ξ standard normal and u, v a number for each output. A few draws of each ξ, the probes, are
+with ξ standard normal and u, v, w a number for each output. A few draws of each ξ, the probes, are
 solved for beside θ and go through every deletion with it. They so grow by exactly the factor by
 which θ's own error grows, whatever the cause: leverage near 1, a huge row or target, a column
 that empties, ill conditioning, or a long chain.
@@ -28,6 +29,8 @@ TOLERANCE = 2e-12
 """The estimated relative error up to which a fast route is trusted; the promise is 1e-11."""
 MAX_DEFECT = 1e-4
 """The relative error of a factor up to which refinement is sure to converge."""
+HOPELESS = 1.0
+"""And that from which it does harm."""
 
 
 def ratio(error: Array, size: Array) -> float:
@@ -46,12 +49,11 @@ class Solution:
     factor: Factor
     scale: Array  # (p,) the column norms when the rows were last read
     unit: float  # the relative rounding error of the sums in `factor`
-    probes: Array  # (p, 2 · PROBES)
-    noise: Array  # (2, c): u and v
+    probes: Array  # (p, kinds · PROBES)
+    noise: Array  # (kinds, c): u, v and, with a `space`, w
     gram: Gram | None = None
     orthogonal: bool = False  # `factor` is straight from QR, so it never squared the condition
     space: RowSpace | None = None  # set where `factor` leaves out a null space
-    floor: float = 0.0  # a relative error that the probes do not see
 
     @classmethod
     def start(
@@ -60,8 +62,24 @@ class Solution:
         """Straight from a factorisation. Its error is unknown until it is `refined`."""
         column = factor.whiten(gaussian(PROBES, len(scale)) * scale).T
         probes = factor.unwhiten(np.concatenate([column, gaussian(len(column), PROBES)], axis=1))
+        probes[scale == 0] = 0.0  # no rounding reaches an empty column
         unit, noise = rounding(problem.rows.shape[0]), np.full((2, theta.shape[1]), np.inf)
         return cls(problem, solver, theta, factor, scale, unit, probes, noise)
+
+    def within(self, space: RowSpace) -> "Solution":
+        """As the solution of least norm, for a factor that keeps to this row space."""
+        null = space.null_step((gaussian(PROBES, len(space.scale)) * space.scale).T)
+        probes, noise = np.hstack([self.probes, null]), np.vstack([self.noise, self.noise[0]])
+        return replace(self, space=space, probes=probes, noise=noise)
+
+    def _white_coef(self, theta: Array) -> Array:
+        coef = theta.T.copy()
+        coef[:, : self.problem.frame.lead] = 0.0
+        return self.factor.whiten(coef).T
+
+    def leak(self, theta: Array) -> Array:
+        """The null noise of coefficients Xᵀa in a computed row space, which is about ε‖a‖."""
+        return np.asarray(EPS * np.hypot.reduce(self._white_coef(theta), axis=0, initial=0.0))
 
     @cached_property
     def error(self) -> float:
@@ -81,11 +99,13 @@ class Solution:
         sizes[1] = (both * self.scale).max(axis=1)
         sizes[2] = np.abs(sizes[2])
         sizes[2, :c] += sizes[0, :c]
-        return EPS + self.floor + ratio(self.spread(sizes[:, c:]), sizes[:, :c])
+        errors = self.spread(sizes[:, c:])
+        errors[2] += frame.lead * EPS * np.abs(self.theta[0])  # it may cancel against y_shift
+        return EPS + ratio(errors, sizes[:, :c])
 
     def spread(self, probed: Array) -> Array:
         """The errors (k, c) of k linear functions of θ, from their values on the probes."""
-        typical = np.abs(probed).reshape(-1, 2, PROBES).sum(axis=2) * (2 / PROBES)
+        typical = np.abs(probed).reshape(len(probed), -1, PROBES).sum(axis=2) * (2 / PROBES)
         return np.asarray(typical @ self.noise)
 
     @cached_property
@@ -111,29 +131,40 @@ class Solution:
         gram = self.problem.moments(weighted=False)[0]
         return Gram(gram, np.sqrt(gram.diagonal()), rounding(self.problem.rows.shape[0]))
 
-    def moved(self, step: Array, noise: Array) -> "Solution":
-        """After a correction that was solved for with this factor."""
-        noise[0] += self.unit * norms(self.scale[:, None] * step)
-        return replace(self, theta=self.theta + step, noise=noise)
+    def corrected(self, precise: bool) -> tuple["Solution", Array]:
+        """One correction of θ from the rows: the new solution, and the step before rounding."""
+        problem, gain = self.problem, compensated.GAIN if precise else 1.0
+        descent, residual = (problem.precise_descent if precise else problem.descent)(self.theta)
+        step = self.factor.solve(descent)
+        size, moved = (norms(self.scale[:, None] * a) for a in (self.theta, step))
+        # Row errors average out, by less than √n where a few rows carry a direction.
+        target = EPS * (gain * size + residual) / problem.rows.shape[0] ** 0.25
+        if self.orthogonal:
+            target, moved = target + self.unit * moved, np.abs((step * descent).sum(axis=0)) ** 0.5
+        noise = [EPS * gain * residual + self.unit * moved, target]
+        if self.space is not None and precise:
+            dual = problem.outputs(self.factor.unwhiten(self._white_coef(self.theta)))
+            weights = problem.rows.targets()[1]
+            dual = dual if weights is None else weights[:, None] * dual
+            apart = self.space.centre(problem.precise_dual(self.theta, dual)[0].T).T
+            left = np.concatenate([step[: problem.frame.lead], apart + step[problem.frame.lead :]])
+            noise.append(self.leak(left) + gain * self.leak(self.theta))
+            step = step + self.space.null_step(apart)
+        elif self.space is not None:
+            noise.append(self.noise[2] + self.leak(step))
+        return replace(self, theta=self.theta + step, noise=np.array(noise)), step
 
     def refined(self, goal: float = TOLERANCE) -> "Solution":
         """Correct θ from the rows: one plain pass, then passes in extra precision if it helps."""
-        problem, solution, previous = self.problem, self, np.inf
+        solution, previous = self, np.inf
         for index in range(self.orthogonal, 12):  # a plain pass cannot improve on QR
-            gain = compensated.GAIN if index else 1.0
-            measure = problem.precise_descent if index else problem.descent
-            descent, residual = measure(solution.theta)
-            step = self.factor.solve(descent)
-            size = norms(self.scale[:, None] * solution.theta)
-            change = ratio(norms(self.scale[:, None] * step), size)
-            # Row errors average out, by less than √n where a few rows carry a direction.
-            target = (gain * size + residual) / problem.rows.shape[0] ** 0.25
-            solution = solution.moved(step, EPS * np.array([gain * residual, target]))
-            if solution.error - self.floor <= goal or (index > 1 and change > previous / 2):
+            solution = solution.corrected(precise=index > 0)[0]
+            if solution.error <= goal or not solution.error < previous / 2:
                 break
-            previous = change if index else np.inf
+            previous = solution.error if index else np.inf
         return solution
 
+    @np.errstate(all="ignore")
     def residual(self, block: Block, goal: float) -> tuple[Array, float]:
         """Output minus target for some rows, and its relative error; a pass if `goal` needs one."""
         rows = self.problem.frame.design(block.x)
@@ -141,9 +172,12 @@ class Solution:
         residual = rows @ self.theta - targets
         own = 2 * EPS * (np.sqrt((rows * rows) @ self.theta**2) + np.abs(targets))
         error = ratio(norms(self.spread(rows @ self.probes) + own), norms(residual))
-        if error <= goal:
-            return residual, error
+        if error <= goal or self.defect > HOPELESS:
+            return residual, min(error, 1.0)
         # The correction is too small for θ to hold, but not for the residual.
-        step = self.factor.solve(self.problem.precise_descent(self.theta)[0])
+        better, step = self.corrected(precise=True)
         residual = rows @ step - self.problem.precise_residual(block, self.theta)[0]
-        return residual, EPS + min(1.0, error * max(self.defect, compensated.GAIN))
+        lost = better.spread(rows @ better.probes) + compensated.GAIN * own
+        # What is left of an exact fit is rounding alone.
+        residual[:, norms(residual) <= np.minimum(8 * norms(lost), norms(own))] = 0.0
+        return residual, EPS + min(1.0, ratio(norms(lost), norms(residual)))

@@ -9,51 +9,63 @@ from leverage.linalg.arrays import EPS, Array, gaussian, norms
 from leverage.linalg.factors import Factor
 
 
-def _orthonormal(columns: Array, complement: bool = False) -> Array:
-    """A basis of the span of the columns, or of its complement, accurate in every row.
+def _orthonormal(columns: Array) -> Array:
+    """A basis of the span of the columns, accurate in every row.
 
     Rows of very different size stay accurate under Householder QR when they are sorted and the
     columns are pivoted.
     """
-    order = np.argsort(-np.abs(columns).max(axis=1, initial=0.0), kind="stable")
-    q = scipy.linalg.qr(columns[order], mode="full" if complement else "economic", pivoting=True)[0]
-    return np.asarray(q[np.argsort(order), columns.shape[1] if complement else 0 :])
+    order = np.argsort(-np.abs(columns).max(axis=1), kind="stable")
+    q = scipy.linalg.qr(columns[order], mode="economic", pivoting=True)[0]
+    return np.asarray(q[np.argsort(order)])
+
+
+def _links(upper: Array, rank: int, inverse: Array, unit: float) -> Array:
+    """T with R₁₁T = R₁₂, cleared of entries that are only rounding.
+
+    A column outside every dependency would otherwise leak into the null space through its units.
+    """
+    square, sizes = upper[:rank, :rank], norms(upper)
+    links = scipy.linalg.solve_triangular(square, upper[:rank, rank:])
+    slack = unit * (sizes[rank:] + sizes[:rank] @ np.abs(links)) + norms(upper[rank:, rank:])
+    dust = np.where(np.abs(links) <= np.outer(norms(inverse.T), slack), links, 0.0)
+    return np.asarray(links - dust * (norms(square @ dust) <= slack))
 
 
 @dataclass(frozen=True, eq=False)
 class RowSpace:
-    """The span of the centred rows. Its rank does not depend on the units of the columns."""
+    """The span of the centred rows. Its rank does not depend on the units of the columns.
+
+    In columns divided by `scale` and taken in `order`, the rows span the rows of [I links].
+    """
 
     basis: Array  # (d, rank), orthonormal
     mean: Array  # (lead, d)
     scale: Array  # column norms before centring: the size of the data's own rounding
-    scaled_basis: Array
-    singular: Array
+    order: Array
+    links: Array
+    inverse: Array  # whitens the first `rank` columns
     cutoff: float
 
     @classmethod
     def of(cls, centred: Array, mean: Array, scale: Array, n: int) -> "RowSpace":
         """From any matrix with the same Gram matrix as the n centred rows."""
-        d = len(scale)
-        scale = np.where(scale > 0, scale, 1e-200)
-        tall = d <= 2 * len(centred)
-        _, singular, vt = np.linalg.svd(centred / scale, full_matrices=tall)
-        cutoff = EPS * (2 + max(n, d) ** 0.5) * singular.max(initial=1.0)
+        d, unit = len(scale), EPS * (2 + max(n, len(scale)) ** 0.5)
+        scaled = centred / np.where(scale > 0, scale, 1.0)
+        singular = np.linalg.svd(scaled, compute_uv=False)
+        cutoff = unit * singular.max(initial=1.0)
         rank = int((singular > cutoff).sum())
-        used = np.any(centred, axis=0).reshape(-1, 1)
-        kept = vt[:rank].T * used
         if rank in (0, d):
-            basis = np.eye(d, rank)
-        elif tall:
-            # A column outside every dependency must not leak into the null space through its units.
-            noise = min(cutoff / singular[rank - 1], 1e-8)
-            null = vt[rank:].T * (norms(vt[rank:]) > noise)[:, None]
-            units = np.where(scale > 1e-200, scale, scale.max())
-            basis = _orthonormal(null / units[:, None], complement=True)
-        else:
-            basis = _orthonormal(kept * scale[:, None])
-        basis = basis * used
-        return cls(basis, mean, scale, kept, singular[:rank], cutoff)
+            links, inverse = np.zeros((rank, d - rank)), np.zeros((rank, rank))
+            return cls(np.eye(d, rank), mean, scale, np.arange(d), links, inverse, cutoff)
+        upper, order = scipy.linalg.qr(scaled, mode="r", pivoting=True)
+        inverse = scipy.linalg.solve_triangular(upper[:rank, :rank], np.eye(rank))
+        links = _links(upper, rank, inverse, unit)
+        basis = np.concatenate([np.eye(rank), links.T])
+        if links.any():
+            tied = np.ix_(np.append(links.any(axis=1), links.any(axis=0)), links.any(axis=1))
+            basis[tied] = _orthonormal((basis * scale[order, None])[tied])
+        return cls(basis[np.argsort(order)], mean, scale, order, links, inverse, cutoff)
 
     @property
     def full(self) -> bool:
@@ -65,20 +77,31 @@ class RowSpace:
 
     def reject(self, rows: Array) -> Array:
         """The part of (k, d) rows that is orthogonal to the row space."""
-        return np.asarray(rows - (rows @ self.basis) @ self.basis.T)
+        # The second projection removes what rounding left of a large part inside the space.
+        for _ in range(2):
+            rows = rows - (rows @ self.basis) @ self.basis.T
+        return rows
+
+    def null_step(self, columns: Array) -> Array:
+        """The part of (d, k) coefficients that moves no output, with its change of intercept."""
+        outside = self.reject(columns.T).T
+        return np.concatenate([-self.mean @ outside, outside])
 
     @property
     def null_scale(self) -> float:
         """The size of the columns that the null space involves."""
-        return float(np.linalg.norm(self.reject(gaussian(1, len(self.scale))) * self.scale))
+        return float(np.hypot.reduce(self.reject(gaussian(1, len(self.scale)))[0] * self.scale))
 
     def excludes(self, rows: Array) -> bool:
         """Whether any design row leaves the row space by more than rounding."""
-        scaled = self.centre(rows) / self.scale
-        inside = scaled @ self.scaled_basis
-        outside = np.abs(scaled - inside @ self.scaled_basis.T).max(axis=1)
-        noise = self.cutoff * (1 + np.abs(inside / self.singular).sum(axis=1))
-        return bool((outside > noise).any())
+        centred, used = self.centre(rows), self.scale > 0
+        if centred[:, ~used].any():
+            return True
+        scaled = (centred / np.where(used, self.scale, 1.0))[:, self.order]
+        basic, tied = np.split(scaled, [len(self.links)], axis=1)
+        reach = 1 + np.abs(basic @ self.inverse).sum(axis=1)
+        noise = self.cutoff * np.outer(reach, 1 + norms(self.links))
+        return bool((np.abs(tied - basic @ self.links) > noise).any())
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +135,5 @@ class Completed(Factor):
 
     def unwhiten(self, columns: Array) -> Array:
         d = len(self.space.scale)
-        outside = self.space.reject(columns[:d].T).T / self.alpha**0.5
-        null = np.concatenate([-self.space.mean @ outside, outside])
+        null = self.space.null_step(columns[:d]) / self.alpha**0.5
         return np.asarray(null + self.restricted.unwhiten(columns[d:]))

@@ -168,7 +168,8 @@ def _changed(case, name, where, values):
 
 
 def _huge_row(rng, case):
-    return _changed(case, "X", case.rows[0], case.X[case.rows[0]] * _power(rng, 1, 12))
+    """By a power of two, which keeps a dependency exact."""
+    return _changed(case, "X", case.rows[0], case.X[case.rows[0]] * 2.0 ** rng.integers(3, 41))
 
 
 def _category(rng, case):

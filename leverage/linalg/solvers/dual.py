@@ -4,12 +4,13 @@ Forgetting a row is the constraint a_j = 0, and an intercept is the constraint �
 projections in the coordinates of one Cholesky factor, so a deletion factors nothing again.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from leverage.linalg.arrays import EPS, Array, check_size, gaussian, norms, rounding
+from leverage.linalg.compensated import GAIN
 from leverage.linalg.factors import Factor, Triangular, cholesky
 from leverage.linalg.problem import CACHED, Problem
 from leverage.linalg.solution import MAX_DEFECT, PROBES, TOLERANCE, Solution, ratio
@@ -26,6 +27,7 @@ class Kernel(Factor):
     dead: Array  # an orthonormal basis of the whitened constraints on the others
     root: Array  # √weight of the live rows
     size: Array  # their norms
+    lift: float  # A also holds this multiple of √w√wᵀ, which the intercept absorbs
 
     def _whiten(self, columns: Array) -> Array:
         padded = np.zeros((len(self.dead), columns.shape[1]))
@@ -37,11 +39,33 @@ class Kernel(Factor):
     def _ones(self) -> Array:
         return self._whiten(self.root[:, None][:, : self.problem.frame.lead])
 
-    def dual(self, columns: Array, sums: Array | float = 0.0) -> tuple[Array, Array]:
+    def _solve(self, columns: Array, sums: Array | float) -> tuple[Array, Array]:
         """Solve A a + √w b = columns with √wᵀa = sums; return a and the intercept b."""
         white = self._whiten(columns)
         intercept = (self._ones.T @ white - sums) / norms(self._ones)[:, None] ** 2
-        return self.inverse.unwhiten(white - self._ones @ intercept)[self.live], intercept
+        dual = self.inverse.unwhiten(white - self._ones @ intercept)[self.live]
+        return dual, intercept + self.lift * sums
+
+    def solved(self, columns: Array, sums: Array | float = 0.0) -> tuple[Array, Array, Array]:
+        """`_solve`, corrected once for what its projections cancel; also the noise that is left."""
+        dual, intercept = self._solve(columns, sums)
+        ones, upper = self.root[:, None][:, : len(intercept)], self.inverse.upper
+        padded = np.zeros((len(self.dead), dual.shape[1]))
+        for again in (True, False):
+            padded[self.live], total = dual, ones.T @ dual
+            left = columns - (upper.T @ (upper @ padded))[self.live]
+            left -= ones @ (intercept - self.lift * total)
+            if again:
+                change, moved = self._solve(left, sums - total)
+                dual, intercept = dual + change, intercept + moved
+        unmet = norms(sums - total) * norms(self.size) / (self.root @ self.root) ** 0.5
+        noise = [np.abs(left / self.reach).max(axis=0), unmet / len(dual)]
+        return dual, intercept, np.array(noise)
+
+    @cached_property
+    def reach(self) -> Array:
+        """The roots of the diagonal of A, as a column."""
+        return np.asarray(np.hypot(self.size, self.problem.alpha**0.5)[:, None])
 
     def push(self, coef: Array) -> Array:
         """X @ coef."""
@@ -63,22 +87,23 @@ class Kernel(Factor):
 
     def whiten(self, rows: Array) -> Array:
         lead = self.problem.frame.lead
-        dual, _ = self.dual(self.push(rows.T[lead:]), rows.T[:lead])
+        dual = self.solved(self.push(rows.T[lead:]), rows.T[:lead])[0]
         return np.concatenate([(rows.T[lead:] - self.pull(dual)) * self._outside, dual]).T
 
     def unwhiten(self, columns: Array) -> Array:
         d = self.problem.rows.shape[1]
         outside = columns[:d] * self._outside
-        dual, intercept = self.dual(columns[d:] - self.push(outside))
+        dual, intercept, _ = self.solved(columns[d:] - self.push(outside))
         return np.concatenate([intercept, outside + self.pull(dual)])
 
 
 @dataclass(frozen=True, eq=False)
 class DualSolution(Solution):
-    """Its noise is in the rows of the dual system, and its probes start there."""
+    """Its two kinds of noise lie in the rows of the dual system, and in the sums Xᵀa."""
 
     factor: Kernel
     condition: float = np.inf
+    dual: Array = field(kw_only=True)
 
     @cached_property
     def defect(self) -> float:
@@ -92,75 +117,92 @@ class DualSolution(Solution):
         lost = norms(rows.T[self.problem.frame.lead :]) ** 2 + self.defect * dual**2
         return self.unit * (1 + ratio(lost / self.problem.alpha, norms(white.T) ** 2))
 
-    def refined(self, goal: float = TOLERANCE) -> Solution:
-        return self  # `_solve` has gone as far as this form can
+    def corrected(self, precise: bool) -> tuple[Solution, Array]:
+        kernel, problem, lead = self.factor, self.problem, self.problem.frame.lead
+        root, gain = kernel.root[:, None], GAIN if precise else 1.0
+        if precise:
+            apart, residual = problem.precise_dual(self.theta, root * self.dual)
+            left = root * residual - problem.alpha * self.dual - kernel.push(apart[lead:])
+        else:
+            apart = np.zeros_like(self.theta)
+            apart[:lead] = root.T @ self.dual
+            residual = problem.rows.targets()[0] - problem.frame.y_shift
+            left = root * (residual - problem.outputs(self.theta)) - problem.alpha * self.dual
+        change, intercept, lost = kernel.solved(left, -apart[:lead])
+        step = np.concatenate([intercept, apart[lead:] + kernel.pull(change)])
+        noise = _noise(kernel, self.theta, self.dual, change, gain) + lost
+        return replace(self, theta=self.theta + step, dual=self.dual + change, noise=noise), step
 
 
-def _solve(kernel: Kernel) -> Solution:
+def _noise(kernel: Kernel, theta: Array, dual: Array, change: Array, gain: float) -> Array:
+    """After a solve for `change`, whose right side had `gain` times the usual rounding."""
     problem, size = kernel.problem, kernel.size[:, None]
-    (n, d), lead, unit = problem.rows.shape, problem.frame.lead, rounding(problem.rows.shape[1])
+    lead, reach = problem.frame.lead, kernel.reach
+    own = gain * (norms(theta[lead:]) + norms(theta[:lead]) * (kernel.root / reach[:, 0]).max())
+    own += problem.alpha * np.abs(dual / reach).max(axis=0)
+    rows = rounding(problem.rows.shape[1]) * norms(reach * change) + EPS * own
+    return np.array([rows, EPS * (gain * norms(size * dual) + norms(size * change))])
+
+
+def _solve(kernel: Kernel, scale: Array, condition: float) -> Solution:
+    problem = kernel.problem
+    (n, d), lead = problem.rows.shape, problem.frame.lead
     targets = kernel.root[:, None] * (problem.rows.targets()[0] - problem.frame.y_shift)
-    c, reach = targets.shape[1], np.hypot(size, problem.alpha**0.5)
-    drawn = reach * gaussian(n, PROBES)
-    dual, intercept = kernel.dual(np.concatenate([targets, drawn], axis=1))
-    # Constraints can hide ill conditioning that the factor still suffers from.
-    whole = kernel.inverse.upper
-    condition = norms(kernel.inverse.whiten(gaussian(PROBES, len(whole)) * norms(whole)).ravel())
-    if not unit * condition**2 / PROBES <= MAX_DEFECT or reach.min() < 1e-140:
-        raise np.linalg.LinAlgError("too ill-conditioned for the dual form")
+    c, drawn = targets.shape[1], kernel.reach * gaussian(n, PROBES)
+    dual, intercept, left = kernel.solved(np.concatenate([targets, drawn], axis=1))
     solved = np.concatenate([intercept, kernel.pull(dual)])
     theta, dual = solved[:, :c].copy(), dual[:, :c]
-    probes = np.concatenate([solved[:, c:], np.zeros_like(solved[:, c:])], axis=1)
-    scale = np.concatenate([[norms(kernel.root)] * lead, np.full(d, norms(kernel.size) / d**0.5)])
-    step = dual
-    for _ in range(4):
-        coef = norms(theta[lead:])
-        noise = unit * norms(reach * step) + EPS * (coef + np.abs(targets / reach).max(axis=0))
-        solution = DualSolution(
-            problem, "dual", theta, kernel, scale, unit, probes, np.array([noise, 0 * noise]),
-            floor=2 * EPS * ratio(norms(size * dual), coef), condition=float(condition**2 / PROBES),
-        )  # fmt: skip
-        if solution.error <= TOLERANCE:
-            return solution
-        if solution.floor > TOLERANCE:
-            break
-        left = targets - kernel.root[:, None] * problem.outputs(theta) - problem.alpha * dual
-        step, intercept = kernel.dual(left, -kernel.root[None][:lead] @ dual)
-        theta, dual = theta + np.concatenate([intercept, kernel.pull(step)]), dual + step
-    raise np.linalg.LinAlgError("too ill-conditioned for the dual form")
+    sums = gaussian(PROBES, d).T * (scale[lead:, None] / (norms(kernel.size) or 1.0))
+    probes = np.hstack([solved[:, c:], np.concatenate([np.zeros((lead, PROBES)), sums])])
+    noise = _noise(kernel, theta, dual, dual, 1.0) + left[:, :c]
+    solution: Solution = DualSolution(
+        problem, "dual", theta, kernel, scale, rounding(d), probes, noise,
+        condition=condition, dual=dual,
+    )  # fmt: skip
+    if not solution.error <= TOLERANCE:
+        solution = solution.refined()
+    if not solution.error <= TOLERANCE:
+        raise np.linalg.LinAlgError("too ill-conditioned for the dual form")
+    return solution
 
 
 def fit(problem: Problem) -> Solution:
-    (n, d), shift = problem.rows.shape, problem.frame.x_shift
+    (n, d), lead, shift = problem.rows.shape, problem.frame.lead, problem.frame.x_shift
     check_size((n, n), "The kernel matrix", "For tall X, solver='auto' works in the features.")
     weights = problem.rows.targets()[1]
-    root = np.ones(n) if weights is None else np.sqrt(weights)
-    kernel, start = np.zeros((n, n)), 0
+    mass = np.ones(n) if weights is None else weights
+    matrix, squares, start = np.zeros((n, n)), [np.full(lead, mass.sum())], 0
     for x in problem.rows.columns(max(d // 16, CACHED // n, 1)):
         centred = x if shift is None else x - shift[start : start + x.shape[1]]
-        kernel += centred @ centred.T
+        matrix += centred @ centred.T
+        squares.append(np.einsum("i,ij,ij->j", mass, centred, centred))
         start += x.shape[1]
-    if problem.frame.lead:
-        # Centring makes the kernel nearly singular along the ones, where the dual has no part.
-        kernel += kernel.trace() / n**2
+    # Centring makes the kernel nearly singular along the ones, where the dual has no part.
+    lift, root = lead * float(mass @ matrix.diagonal() / mass.sum() / n), np.sqrt(mass)
+    matrix += lift
     if weights is not None:
-        kernel *= np.outer(root, root)
-    inverse, size = cholesky(kernel, problem.alpha), np.sqrt(kernel.diagonal())
-    return _solve(Kernel(problem, inverse, np.arange(n), np.empty((n, 0)), root, size))
+        matrix *= np.outer(root, root)
+    inverse, size = cholesky(matrix, problem.alpha), np.sqrt(matrix.diagonal())
+    kernel = Kernel(problem, inverse, np.arange(n), np.empty((n, 0)), root, size, lift)
+    # Of the whole factor, since constraints can hide ill conditioning that it still suffers from.
+    condition = float(norms(inverse.whiten(gaussian(PROBES, n) * kernel.reach.T).ravel()) ** 2)
+    if not rounding(d) * condition / PROBES <= MAX_DEFECT or kernel.reach.min() < 1e-140:
+        raise np.linalg.LinAlgError("too ill-conditioned for the dual form")
+    return _solve(kernel, np.sqrt(np.concatenate(squares)), condition / PROBES)
 
 
 def update(deletion: Deletion) -> Solution:
-    kernel, ranks = deletion.before.factor, deletion.ranks
-    assert isinstance(kernel, Kernel)
+    before, ranks = deletion.before, deletion.ranks
+    assert isinstance(before, DualSolution)
+    kernel = before.factor
     picks = np.zeros((len(kernel.live), len(ranks)))
     picks[ranks, np.arange(len(ranks))] = 1.0
     new = kernel._whiten(picks)
     new = np.linalg.qr(new - kernel.dead @ (kernel.dead.T @ new))[0]
     live, root, size = (np.delete(a, ranks) for a in (kernel.live, kernel.root, kernel.size))
     dead = np.concatenate([kernel.dead, new], axis=1)
-    return _solve(
-        replace(kernel, problem=deletion.rest, live=live, dead=dead, root=root, size=size)
-    )
+    kernel = replace(kernel, problem=deletion.rest, live=live, dead=dead, root=root, size=size)
+    return _solve(kernel, before.scale, before.condition)
 
 
 def update_cost(deletion: Deletion) -> float:

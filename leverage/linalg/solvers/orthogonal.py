@@ -1,15 +1,20 @@
 """QR and SVD refits: slower than the normal equations, and accurate at any condition number."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from leverage.linalg.arrays import EPS, Array, check_size
+from leverage.linalg.arrays import Array, check_size, norms
 from leverage.linalg.factors import Factor, Triangular, triangle
 from leverage.linalg.gram import Gram
-from leverage.linalg.problem import Problem
-from leverage.linalg.solution import PROBES, TOLERANCE, Solution
+from leverage.linalg.problem import CACHED, Problem
+from leverage.linalg.solution import HOPELESS, PROBES, TOLERANCE, Solution, ratio
 from leverage.linalg.subspace import Completed, Restricted, RowSpace
+
+GOAL = TOLERANCE / 16
+SMALL = 256
+"""Parameters up to which a square factor is cheap however few the rows are."""
 
 
 def _penalised(upper: Array, size: int, problem: Problem) -> tuple[Triangular, Array]:
@@ -21,53 +26,85 @@ def _penalised(upper: Array, size: int, problem: Problem) -> tuple[Triangular, A
     return Triangular.of(upper[:size, :size]), upper[:size, size:]
 
 
+def _start(problem: Problem, name: str, upper: Array, factor: Factor, white: Array) -> Solution:
+    (n, d), design = problem.rows.shape, upper[:, : problem.size]
+    scale = np.hypot.reduce(design, axis=0)
+    solution = Solution.start(problem, name, factor.unwhiten(white), factor, scale)
+    gram = Gram(design.T @ design, scale, solution.unit) if d <= 2 * n else None
+    sizes = [norms(upper[:, problem.size :]), norms(scale[:, None] * solution.theta)]
+    return replace(solution, gram=gram, orthogonal=True, noise=solution.unit * np.array(sizes))
+
+
+def _refined(solution: Solution) -> Solution:
+    return solution if solution.defect > HOPELESS else solution.refined(GOAL)
+
+
+def _raw_norms(problem: Problem, upper: Array) -> Array:
+    """Of the columns before centring. The data were rounded then, so rank is judged on these."""
+    shift = problem.frame.x_shift
+    raw = np.hypot.reduce(upper[:, problem.frame.lead : problem.size], axis=0)
+    return np.asarray(raw if shift is None else np.hypot(raw, upper[0, 0] * shift))
+
+
+def _row_space(problem: Problem, upper: Array) -> RowSpace:
+    """Weights do not change a span, so a few huge rows are scaled down to let the others show."""
+    (n, d), p, lead = problem.rows.shape, problem.size, problem.frame.lead
+    raw, weights = _raw_norms(problem, upper), problem.rows.targets()[1]
+    units, blocks = np.where(raw > 0, raw, np.inf), problem.rows.blocks(max(CACHED // d, 1))
+    sizes = np.concatenate([np.abs(block.x / units).max(axis=1) for block in blocks])
+    held = np.ones(n, dtype=bool) if weights is None else weights > 0
+    if sizes[held].any():
+        even = np.maximum(sizes / np.quantile(sizes[held & (sizes > 0)], 0.4, method="lower"), 1.0)
+        excess = (even**2 if weights is None else even**2 * weights)[held]
+        if excess.max() > 1e4 * excess.min():
+            upper = problem.triangle(held / even**2)
+            raw = _raw_norms(problem, upper)
+    return RowSpace.of(upper[lead:, lead:p], upper[:lead, lead:p] / upper[:lead, :1], raw, n)
+
+
+def _truncated(problem: Problem, upper: Array, space: RowSpace) -> Solution:
+    """Solve in the row space, as if the columns' dependencies were exact."""
+    p, lead = problem.size, problem.frame.lead
+    reduced = np.hstack([upper[:, :lead], upper[:, lead:p] @ space.basis, upper[:, p:]])
+    inner, white = _penalised(triangle(reduced), lead + space.basis.shape[1], problem)
+    factor = Restricted(space, inner)
+    if space.full:
+        return _start(problem, "svd", upper, factor, white)
+    if problem.alpha**0.5 > 1e-6 * space.null_scale:
+        white = np.concatenate([np.zeros((p - lead, white.shape[1])), white])
+        return _start(problem, "svd", upper, Completed(space, factor, problem.alpha), white)
+    # A penalty this weak cannot hold the null space against rounding, so leave that space out.
+    return _start(problem, "svd", upper, factor, white).within(space)
+
+
 def _solve(problem: Problem, svd: bool) -> Solution:
     (n, d), p, lead = problem.rows.shape, problem.size, problem.frame.lead
     check_size((min(n, p), p), "The QR factor", "Scale the columns alike, or raise alpha.")
     upper = problem.triangle()
-    scale = np.hypot.reduce(upper[:, :p], axis=0)
-    # The data were rounded before they were centred, so rank is judged on the uncentred columns.
-    shift = problem.frame.x_shift
-    raw = scale[lead:] if shift is None else np.hypot(scale[1:], upper[0, 0] * shift)
-
-    def start(name: str, factor: Factor, projected: Array) -> Solution:
-        solution = Solution.start(problem, name, factor.unwhiten(projected), factor, scale)
-        gram = Gram(upper[:, :p].T @ upper[:, :p], scale, solution.unit) if d <= 2 * n else None
-        return replace(solution, gram=gram, orthogonal=True)
-
-    plain = None
-    if not svd and d <= 2 * n:
-        try:
-            plain = start("qr", *_penalised(upper, p, problem))
-        except np.linalg.LinAlgError:
-            pass
-        else:
-            if np.abs(raw[:, None] * plain.probes[lead:, PROBES:]).max() < 1e7:
-                return plain
-    space = RowSpace.of(upper[lead:, lead:p], upper[:lead, lead:p] / upper[:lead, :1], raw, n)
-    if plain is not None and space.full:
-        return plain
-    reduced = np.hstack([upper[:, :lead], upper[:, lead:p] @ space.basis, upper[:, p:]])
-    inner, projected = _penalised(triangle(reduced), lead + space.basis.shape[1], problem)
-    factor = Restricted(space, inner)
-    if space.full:
-        return start("svd", factor, projected)
-    if problem.alpha > EPS * space.null_scale**2:
-        projected = np.concatenate([np.zeros((d, projected.shape[1])), projected])
-        return start("svd", Completed(space, factor, problem.alpha), projected)
-    # The penalty is lost in rounding beside the data, so this is the solution of least norm.
-    solution = start("svd", factor, projected)
-    coef = solution.theta * (np.arange(p) >= lead)[:, None]
-    dual = np.abs(factor.whiten(coef.T / (np.abs(coef).max(axis=0)[:, None] + 1e-300)))
-    floor = space.cutoff * space.null_scale * float(dual.max(initial=0.0))
-    return replace(solution, space=space, floor=floor)
+    raw, plain = _raw_norms(problem, upper), None
+    if d <= 2 * n or p <= SMALL:
+        with suppress(np.linalg.LinAlgError):
+            plain = _start(problem, "qr", upper, *_penalised(upper, p, problem))
+    if plain and not svd and np.abs(raw[:, None] * plain.probes[lead:, PROBES:]).max() < 1e6:
+        return _refined(plain)
+    space = _row_space(problem, upper)
+    if plain and space.full and not svd:
+        return _refined(plain)
+    solution = _refined(_truncated(problem, upper, space))
+    if plain and problem.alpha and not space.full:
+        # With a penalty the answer is unique, and what was cut off may have mattered to it.
+        plain = _refined(plain)
+        apart, size = (np.abs(a[lead:]).max(0) for a in (plain.theta - solution.theta, plain.theta))
+        if max(ratio(apart, size), solution.error) > max(4 * plain.error, GOAL):
+            return plain
+    return solution
 
 
 def qr(problem: Problem) -> Solution:
     """QR in row blocks; the SVD as well if X is wide or may be rank deficient."""
-    return _solve(problem, svd=False).refined(TOLERANCE / 16)
+    return _solve(problem, svd=False)
 
 
 def svd(problem: Problem) -> Solution:
-    """Find the numerical row space by an SVD, and solve in it."""
-    return _solve(problem, svd=True).refined(TOLERANCE / 16)
+    """Find the numerical rank by an SVD, and solve in the row space."""
+    return _solve(problem, svd=True)

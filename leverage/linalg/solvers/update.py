@@ -29,13 +29,16 @@ def _stepped(
     c = before.theta.shape[1]
     column = before.unit * norms(before.scale[:, None] * steps[:, :c]) + EPS * residual
     target = EPS * (norms(column_norms[:, None] * before.theta) + residual)
+    noise = [column, target]
+    if before.space is not None:
+        noise.append(before.leak(steps[:, :c]) + before.leak(before.theta) / 4)
     return replace(
         before,
         problem=deletion.rest,
         solver=solver,
         theta=before.theta + steps[:, :c],
         probes=before.probes + steps[:, c:],
-        noise=np.hypot(before.noise, [column, target]),
+        noise=np.hypot(before.noise, noise),
         factor=factor,
         gram=gram,
         orthogonal=False,
