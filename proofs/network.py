@@ -57,20 +57,14 @@ def parameters(model):
 
 def each(expression, point, rows):
     """An expression in θ, z, x and the one-hot label, at θ = `point`, for each of these rows."""
-    logits = [_compiled(sp.ImmutableMatrix(outputs))(point, 0 * y[:3], *_row(i)) for i in rows]
-    function = _compiled(sp.ImmutableMatrix(expression))
-    return np.array(
-        [function(point, z.ravel(), *_row(i)) for z, i in zip(logits, rows, strict=True)]
-    )
-
-
-def _row(index):
-    return X[index, 0], np.eye(3)[y[index]]
+    forward, function = (_compiled(sp.ImmutableMatrix(e)) for e in (outputs, expression))
+    given = [(point, X[i, 0], np.eye(3)[y[i]]) for i in rows]
+    return np.array([function(*row, forward(*row, np.zeros(3)).ravel()) for row in given])
 
 
 @cache
 def _compiled(expression):
-    return sp.lambdify([list(theta), list(z), x, list(label)], expression, cse=True)
+    return sp.lambdify([list(theta), x, list(label), list(z)], expression, cse=True)
 
 
 @cache
