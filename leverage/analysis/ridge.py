@@ -11,6 +11,7 @@ from leverage.data.rows import Rows
 from leverage.errors import PrecisionError, UnstableError
 from leverage.linalg import solvers
 from leverage.linalg.arrays import EPS, Array, check_size, norms
+from leverage.linalg.factors import cholesky
 from leverage.linalg.gram import Gram
 from leverage.linalg.solution import TOLERANCE, Solution
 from leverage.linalg.spectrum import Spectrum, largest, squared_norm
@@ -54,7 +55,7 @@ class Exact(Whitened):
             self.unbounded = not self.original.alpha
         white = self.factor.whiten(self.design)
         self.white, self.error = white[:, None], solution.leverage_error(self.design, white)
-        if not solution.orthogonal and not (self.error <= TOLERANCE and solution.defect <= 1e-8):
+        if not solution.orthogonal and not (self.error <= GAP_TOLERANCE and solution.defect <= 1e-8):
             return False
         if not np.abs(white).max(initial=0.0) < 1e150:
             raise PrecisionError(
@@ -67,7 +68,22 @@ class Exact(Whitened):
             self.error = max(
                 self.error, solution.leverage_error((top @ self.design)[None], (top @ white)[None])
             )
-        return solution.orthogonal or self.error <= TOLERANCE
+        if not solution.orthogonal and TOLERANCE < self.error <= GAP_TOLERANCE:
+            self._sharpen()
+        return solution.orthogonal or self.error <= GAP_TOLERANCE
+
+    def _sharpen(self) -> None:
+        """Correct the eigenvalue behind rho_max in one pass; Rayleigh-Ritz squares its error."""
+        (values, basis), problem = self.spectrum, self.solution.problem
+        if not values.any():
+            return
+        steps = self.factor.unwhiten(basis[:, values >= 0.999 * values[0]])
+        curvature = (problem.penalty * steps.T) @ steps
+        for block in problem.blocks():
+            image = block.weighted(self.frame.times(block.x, steps), 0.5)
+            curvature += image.T @ image
+        top = squared_norm(cholesky(curvature).whiten(self.forget.weighted(self.design @ steps, 0.5)))
+        self.spectrum = Spectrum(np.append(top, np.minimum(values[1:], top)), basis)
 
     @property
     def block(self) -> int:

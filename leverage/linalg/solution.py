@@ -29,8 +29,8 @@ TOLERANCE = 2e-12
 """The estimated relative error up to which a fast route is trusted; the promise is 1e-11."""
 MAX_DEFECT = 1e-4
 """The relative error of a factor up to which refinement is sure to converge."""
-HOPELESS = 1.0
-"""And that from which it does harm."""
+HOPELESS = 1e-2
+"""And that from which it may do harm."""
 
 
 def ratio(error: Array, size: Array) -> float:
@@ -179,5 +179,6 @@ class Solution:
         residual = rows @ step - self.problem.precise_residual(block, self.theta)[0]
         lost = better.spread(rows @ better.probes) + compensated.GAIN * own
         # What is left of an exact fit is rounding alone.
-        residual[:, norms(residual) <= np.minimum(8 * norms(lost), norms(own))] = 0.0
+        plain = norms(own) + EPS * norms(self.scale[:, None] * self.theta)
+        residual[:, norms(residual) <= np.minimum(4 * norms(lost), plain)] = 0.0
         return residual, EPS + min(1.0, ratio(norms(lost), norms(residual)))

@@ -75,6 +75,11 @@ class RowSpace:
         lead = len(self.mean)
         return np.asarray(rows[:, lead:] - rows[:, :lead] @ self.mean)
 
+    def reduce(self, rows: Array) -> Array:
+        """Design rows in the coordinates of the basis."""
+        lead = len(self.mean)
+        return np.concatenate([rows[:, :lead], rows[:, lead:] @ self.basis], axis=1)
+
     def reject(self, rows: Array) -> Array:
         """The part of (k, d) rows that is orthogonal to the row space."""
         # The second projection removes what rounding left of a large part inside the space.
@@ -112,9 +117,7 @@ class Restricted(Factor):
     inner: Factor
 
     def whiten(self, rows: Array) -> Array:
-        lead = len(self.space.mean)
-        reduced = np.concatenate([rows[:, :lead], rows[:, lead:] @ self.space.basis], axis=1)
-        return self.inner.whiten(reduced)
+        return self.inner.whiten(self.space.reduce(rows))
 
     def unwhiten(self, columns: Array) -> Array:
         lead, reduced = len(self.space.mean), self.inner.unwhiten(columns)

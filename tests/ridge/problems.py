@@ -117,6 +117,11 @@ def _discrete(rng, n, d):
     return 1.0 * rng.integers(0, 3, (n, d)) * (rng.random((n, d)) < rng.uniform(0.1, 1))
 
 
+def _decimals(rng, n, d):
+    """A few values that binary cannot hold, whose rounding errors do not average out."""
+    return rng.choice([0.0, 0.1, 0.7], (n, d)) + rng.choice([0.0, 0.1], (n, 1))
+
+
 def _one_hot(rng, n, d):
     levels = rng.integers(1, d + 1)
     return np.hstack([np.eye(levels)[rng.integers(levels, size=n)], _plain(rng, n, d - levels)])
@@ -150,6 +155,7 @@ DESIGNS = {
     "conditioned": _conditioned,
     "low rank": _low_rank,
     "discrete": _discrete,
+    "decimals": _decimals,
     "one-hot": _one_hot,
     "repeated columns": _repeated,
     "twin rows": _twin_rows,
@@ -217,6 +223,7 @@ def hard(seed, design=None, twist=None):
     design, twist = design or rng.choice(list(DESIGNS)), twist or rng.choice(list(TWISTS))
     d = rng.integers(1, 13)
     n = rng.integers(2, d + 3) if rng.random() < 0.3 else rng.integers(d + 2, 80)
+    n = rng.integers(300, 1500) if rng.random() < 0.01 else n
     alpha = rng.choice([0.0, 1.0, _power(rng, -14, -4), _power(rng, -4, 4)])
     noise, intercept = rng.choice([1.0, 0.1, 1e-7]), bool(rng.random() < 0.7)
     case = around(rng, DESIGNS[design](rng, n, d), noise=noise, alpha=alpha, intercept=intercept)

@@ -65,7 +65,7 @@ def _row_space(problem: Problem, upper: Array) -> RowSpace:
 def _truncated(problem: Problem, upper: Array, space: RowSpace) -> Solution:
     """Solve in the row space, as if the columns' dependencies were exact."""
     p, lead = problem.size, problem.frame.lead
-    reduced = np.hstack([upper[:, :lead], upper[:, lead:p] @ space.basis, upper[:, p:]])
+    reduced = np.hstack([space.reduce(upper[:, :p]), upper[:, p:]])
     inner, white = _penalised(triangle(reduced), lead + space.basis.shape[1], problem)
     factor = Restricted(space, inner)
     if space.full:

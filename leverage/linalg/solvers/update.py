@@ -11,8 +11,9 @@ import numpy as np
 from leverage.linalg.arrays import EPS, Array, norms
 from leverage.linalg.factors import Factor, Woodbury, cholesky
 from leverage.linalg.gram import Gram
-from leverage.linalg.solution import Solution
+from leverage.linalg.solution import Solution, ratio
 from leverage.linalg.solvers.base import ENTRY, FLOP, Deletion
+from leverage.linalg.subspace import Restricted
 
 
 def _stepped(
@@ -27,7 +28,8 @@ def _stepped(
     """Apply `steps` to θ and the probes, and add the rounding of this deletion to the noise."""
     before = deletion.before
     c = before.theta.shape[1]
-    column = before.unit * norms(before.scale[:, None] * steps[:, :c]) + EPS * residual
+    share = ratio(column_norms, before.scale)
+    column = before.unit * norms(before.scale[:, None] * steps[:, :c]) + EPS * share * residual
     target = EPS * (norms(column_norms[:, None] * before.theta) + residual)
     noise = [column, target]
     if before.space is not None:
@@ -64,7 +66,12 @@ def downdate(deletion: Deletion) -> Solution:
     assert before.gram is not None
     gone, descent, residual = deletion.gone.moments(before.theta)
     gram = Gram(before.gram.dense() - gone, before.gram.scale, before.gram.rounding + EPS / 16)
-    factor = cholesky(gram.stored, deletion.rest.penalty)
+    space, penalty = before.space, deletion.rest.penalty
+    if space is None:
+        factor: Factor = cholesky(gram.stored, penalty)
+    else:
+        reduced = space.reduce(space.reduce(gram.stored).T)
+        factor = Restricted(space, cholesky(reduced, penalty[: len(reduced)]))
     steps = factor.solve(np.concatenate([-descent, gone @ before.probes], axis=1))
     after = _stepped(deletion, "downdate", factor, gram, steps, residual, np.sqrt(gone.diagonal()))
     return replace(after, unit=max(before.unit, gram.rounding))
@@ -87,6 +94,7 @@ def woodbury_cost(deletion: Deletion) -> float:
 
 def downdate_cost(deletion: Deletion) -> float:
     m, k, p = len(deletion.ranks), _pending(deletion), deletion.rest.size
-    if deletion.before.gram is None or deletion.before.space is not None:
+    if deletion.before.gram is None:
         return np.inf
+    k += 0 if deletion.before.space is None else 4 * p  # to turn to the row space
     return 7e-5 + FLOP * p * p * (m + k + p / 2) + ENTRY * p * (12 * p + 4 * m)
