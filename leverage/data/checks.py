@@ -55,8 +55,39 @@ def penalty(alpha: Any, lam: Any, n: int) -> float:
     return n * number(lam, "lam", most=LARGEST**2)
 
 
-def _entry(name: str, index: tuple[Any, ...]) -> str:
-    return f"{name}[{', '.join(str(int(i)) for i in index)}]" if index else name
+def shown(value: Any) -> str:
+    return repr(value.item() if isinstance(value, np.generic) else value)
+
+
+def _entry(name: str, index: tuple[Any, ...], source: Any = None) -> str:
+    """How the caller would write one entry: by labels if `source` is a pandas object."""
+    if index_of(source) is not None:
+        labels = (axis[place] for axis, place in zip(source.axes, index, strict=False))
+        return f"{name}.loc[{', '.join(map(shown, labels))}]"
+    return f"{name}[{', '.join(map(shown, index))}]" if index else name
+
+
+def _frame(value: Any, name: str) -> Array:
+    """The numbers of a pandas frame. Left to NumPy, mixed columns would become Python objects."""
+    kinds = set(value.dtypes)
+    if (
+        len(kinds) == 1
+        and isinstance(kinds.pop(), np.dtype)
+        and value.dtypes.iloc[0].kind in "biuf"
+    ):
+        return np.asarray(value)
+    out = np.empty(value.shape, order="F")
+    for place, (label, column) in enumerate(value.items()):
+        if column.dtype.name == "category":
+            raise TypeError(
+                f"{name}[{label!r}] is categorical. Encode it, as pandas.get_dummies does, or make "
+                "it a column of numbers."
+            )
+        if column.dtype.kind in "biuf":
+            out[:, place] = column.to_numpy(np.float64, na_value=np.nan)
+        else:
+            out[:, place] = numeric(column, f"{name}[{label!r}]")
+    return out
 
 
 def array(value: Any, name: str) -> Array:
@@ -77,6 +108,8 @@ def array(value: Any, name: str) -> Array:
 
 def numeric(value: Any, name: str) -> Array:
     """An array of real numbers, in their own type."""
+    if index_of(value) is not None and value.ndim == 2:
+        return _frame(value, name)
     out = array(value, name)
     if out.dtype.kind in "biuf":
         return out
@@ -90,16 +123,16 @@ def numeric(value: Any, name: str) -> Array:
         return out.astype(np.float64)
     for index, item in np.ndenumerate(out):
         if not isinstance(item, Real | np.bool_) or isinstance(item, np.timedelta64):
-            shown = str(item) if isinstance(item, str) else item
             raise TypeError(
-                f"{name} must hold numbers, but {_entry(name, index)} is {shown!r}. "
+                f"{name} must hold numbers, but {_entry(name, index, value)} is "
+                f"{str(item) if isinstance(item, str) else item!r}. "
                 "Encode text and dates as numbers, and drop or fill missing values."
             )
     return out.astype(np.float64)
 
 
-def finite(values: Array, name: str) -> None:
-    """Refuse NaN, infinity and magnitudes past `LARGEST`, naming the first."""
+def finite(values: Array, name: str, source: Any = None) -> None:
+    """Refuse NaN, infinity and magnitudes past `LARGEST`, naming the first as `source` has it."""
     with np.errstate(all="ignore"):
         axes = list(range(values.ndim))
         if values.dtype.kind != "f" or float(np.einsum(values, axes, values, axes, [])) < 1e240:
@@ -111,15 +144,15 @@ def finite(values: Array, name: str) -> None:
         if len(bad):
             index = (start + bad[0][0], *bad[0][1:])
             raise ValueError(
-                f"{_entry(name, index[: values.ndim])} is {rows[index]}. Values must be finite, "
-                f"not NaN, and at most {LARGEST:g} in size: drop, fill or rescale them."
+                f"{_entry(name, index[: values.ndim], source)} is {rows[index]}. Values must be "
+                f"finite, not NaN, and at most {LARGEST:g} in size: drop, fill or rescale them."
             )
 
 
 def floats(value: Any, name: str) -> Array:
     """A finite float64 copy."""
     out = numeric(value, name)
-    finite(out, name)
+    finite(out, name, value)
     return np.array(out, dtype=np.float64, order="C")
 
 

@@ -9,9 +9,16 @@ from leverage.linalg.arrays import Array
 TILE = 2**16
 
 
+def scramble(words: Array) -> Array:
+    """The output function of SplitMix64. Saved files depend on it, so it is no library's."""
+    words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(words ^ words >> np.uint64(31))
+
+
 @lru_cache(maxsize=8)
 def _keys(d: int) -> Array:
-    return np.random.default_rng(0).integers(2**64, size=d, dtype=np.uint64) | np.uint64(1)
+    return scramble(np.arange(1, d + 1, dtype=np.uint64)) | np.uint64(1)
 
 
 def fingerprints(x: Array) -> Array:
@@ -25,7 +32,7 @@ def fingerprints(x: Array) -> Array:
     for top in range(0, n, height):
         for left in range(0, d, width):
             tile = x[top : top + height, left : left + width]
-            bits = np.asarray(tile, dtype=np.float64).view(np.uint64)
+            bits = np.add(tile, 0.0, dtype=np.float64).view(np.uint64)  # −0.0 becomes 0.0
             # A product carries bits only upward, so fold the sign and the exponent down.
             mixed = bits >> np.uint64(32)
             mixed ^= bits

@@ -1,12 +1,13 @@
 """Row ids: positions in the original X, or its pandas labels. They never shift."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from leverage.data import checks
+from leverage.data.checks import shown as shown
 from leverage.linalg.arrays import Array
 
 
@@ -18,8 +19,11 @@ def find(haystack: Array, needles: Array) -> tuple[Array, Array]:
     return where, haystack.take(where, mode="clip") == needles
 
 
-def shown(value: Any) -> str:
-    return repr(value.item() if isinstance(value, np.generic) else value)
+def _unknown(label: Any) -> ValueError:
+    return ValueError(
+        f"rows holds {shown(label)}, which is not in the index of X, or is already forgotten. "
+        "With a pandas X, ids are index labels, as in DataFrame.drop."
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,12 +58,19 @@ class Ids:
 
     def slots(self, rows: Any) -> Array:
         """The sorted, distinct slots that a mask or a collection of ids selects."""
-        if isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
+        if isinstance(rows, Mapping) or hasattr(rows, "columns"):
+            raise TypeError(
+                f"rows must be a mask or a collection of ids, got a {type(rows).__name__}. "
+                "For the rows of a data frame, pass its index."
+            )
+        key = isinstance(rows, tuple) and hasattr(self.labels, "levels")  # as DataFrame.drop has it
+        if key or isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
             rows = [rows]
         elif not hasattr(rows, "shape"):
             rows = list(rows)
-            if rows and isinstance(rows[0], tuple) and self.labels is not None:
-                return self._labelled(rows)
+        listed = isinstance(rows, list) and self.labels is not None
+        if listed and any(isinstance(item, tuple) for item in rows):
+            return self._labelled(rows)
         values = np.atleast_1d(checks.array(rows, "rows"))
         if values.ndim != 1:
             raise ValueError(f"rows must be a mask or a flat collection, got shape {values.shape}.")
@@ -97,7 +108,8 @@ class Ids:
         if index.equals(self.labels):
             return np.flatnonzero(mask)
         if not index.is_unique:
-            if len(index) == self.length and index[self.positions].equals(self.labels):
+            stored = slice(None) if self.positions is None else self.positions
+            if len(index) == self.length and index[stored].equals(self.labels):
                 return self._masked(mask, None)
             raise ValueError(
                 "rows is a boolean Series with repeated labels, so it cannot be aligned with X. "
@@ -106,14 +118,24 @@ class Ids:
         return self._labelled(index[mask])
 
     def _labelled(self, labels: Any) -> Array:
+        if hasattr(self.labels, "levels"):
+            found = [self._under(key) for key in labels]
+            return np.unique(np.concatenate([np.empty(0, dtype=np.intp), *found]))
         slots = self.labels.get_indexer_for(labels)
         if (slots < 0).any():
-            unknown = next(key for key in labels if self.labels.get_indexer_for([key])[0] < 0)
-            raise ValueError(
-                f"rows holds {shown(unknown)}, which is not in the index of X, or is already "
-                "forgotten. With a pandas X, ids are index labels, as in DataFrame.drop."
-            )
+            raise _unknown(next(key for key in labels if self.labels.get_indexer_for([key])[0] < 0))
         return np.unique(slots)
+
+    def _under(self, key: Any) -> Array:
+        """The slots under a key of a MultiIndex, which may name its first levels only."""
+        parts = key if isinstance(key, tuple) else (key,)
+        match = np.full(len(self.labels), 0 < len(parts) <= self.labels.nlevels)
+        for part, level, codes in zip(parts, self.labels.levels, self.labels.codes, strict=False):
+            code = level.get_indexer([part])[0]
+            match &= (codes == code) & (code >= 0)
+        if not match.any():
+            raise _unknown(key)
+        return np.flatnonzero(match)
 
     def _positioned(self, values: Array) -> Array:
         if values.dtype.kind not in "iu":

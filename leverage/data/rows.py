@@ -52,7 +52,7 @@ class Rows:
         """From the caller's X, its array `x`, and targets of shape (n, c)."""
         if not x.size:
             raise ValueError(f"X must have at least one row and one feature, got shape {x.shape}.")
-        checks.finite(x, "X")
+        checks.finite(x, "X", X)
         w = None
         if sample_weight is not None:
             w = checks.weights(sample_weight, "sample_weight")
@@ -107,9 +107,9 @@ class Rows:
         if gone.any():
             # With repeated labels, an id is forgotten only when all of its rows are.
             names, gone_names = store.ids.of(slots[~gone]), store.ids.of(slots[gone])
-            by_mask = np.asarray(rows).dtype == bool
+            partly = set(names)
             for name in gone_names:
-                if by_mask or name not in set(names):
+                if name not in partly:
                     raise ValueError(f"rows holds {shown(name)}, which is already forgotten.")
             slots, before = slots[~gone], before[~gone]
         if len(slots) == len(self):
