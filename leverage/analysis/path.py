@@ -1,15 +1,19 @@
 """The held-out error of ridge over many penalties."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from leverage.analysis.leave_out import leave_out
+from leverage.analysis.held_out.choose import exact_route
+from leverage.analysis.held_out.penalties import Tall, wide_squares
 from leverage.data import checks
+from leverage.data.groups import Groups
 from leverage.data.tables import Tabular, cell
+from leverage.linalg import solvers
 from leverage.linalg.arrays import Array, frozen
-from leverage.models.ridge import ridge
+from leverage.models.ridge import Ridge, ridge
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,6 +43,41 @@ class RidgePath(Tabular):
         return {"alpha": self.alphas, "error": self.errors}
 
 
+def _penalised(model: Ridge, alpha: float, solver: str = "auto") -> Ridge:
+    """The fit of the same rows with another penalty."""
+    if alpha == model.alpha and (solver == "auto" or model._solution.orthogonal):
+        return model
+    solution = solvers.fit(replace(model._solution.problem, alpha=float(alpha)), solver)
+    return replace(model, alpha=float(alpha))._holding(solution)
+
+
+def _decomposed(model: Ridge, groups: Groups, alphas: Array, orthogonal: bool) -> Array:
+    """The held-out squares from one decomposition; NaN where they would be inaccurate."""
+    n, d = model._rows.shape
+    with suppress(np.linalg.LinAlgError):
+        if d > n:
+            problem = replace(model._solution.problem, alpha=float(alphas[0]))
+            return wide_squares(problem, groups, alphas, orthogonal)
+        solution = _penalised(model, alphas[0], "qr" if orthogonal else "auto")._solution
+        return Tall(solution, model._rows, alphas).squares(groups)
+    return np.full(len(alphas), np.nan)
+
+
+def _squares(model: Ridge, groups: Groups, alphas: Array) -> Array:
+    """The held-out squares for rising penalties."""
+    out = _decomposed(model, groups, alphas, False)
+    if (left := np.isnan(out)).sum() > 2:
+        out[left] = _decomposed(model, groups, alphas[left], True)
+    # A larger penalty to start from loses fewer digits, so the upper half gets another try.
+    lower, upper = np.array_split(np.flatnonzero(np.isnan(out)), 2)
+    for index in lower:
+        route = exact_route(_penalised(model, alphas[index]), groups)
+        out[index] = route.weights @ np.square(route.residual).sum(axis=1)
+    if len(upper):
+        out[upper] = _squares(model, groups, alphas[upper])
+    return out
+
+
 def ridge_path(
     X: Any,
     y: Any,
@@ -48,11 +87,30 @@ def ridge_path(
     intercept: bool = True,
     sample_weight: Any = None,
 ) -> RidgePath:
-    """The exact leave-one-out or leave-group-out error for each penalty."""
+    """The exact leave-one-out or leave-group-out error of `ridge` for each penalty.
+
+    It is Σ wᵢ‖ŷᵢ − yᵢ‖² / (c Σ wᵢ) for c outputs, where ŷᵢ comes from the fit without the group of
+    row i. One decomposition serves all penalties; any for which it would lose digits is solved
+    on its own, as in `leave_out`.
+
+    Args:
+        X, y, intercept, sample_weight: As in `ridge`.
+        alphas: Penalties on the summed loss, in any order; 0 is least squares.
+        groups: As in `leave_out`.
+
+    >>> import leverage as lv
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0.0, 2.0, 1.0, 3.0]
+    >>> path = lv.ridge_path(X, y, [0, 1, 100])
+    >>> path.errors.round(3), path.best_alpha
+    (array([1.304, 1.317, 2.183]), 0.0)
+    """
     alphas = checks.weights(np.atleast_1d(checks.numeric(alphas, "alphas")), "alphas")
-    errors = []
-    for alpha in alphas:
-        model = ridge(X, y, alpha, intercept=intercept, sample_weight=sample_weight)
-        route = leave_out(model, groups)._route
-        errors.append(np.average(np.square(route.residual).mean(axis=1), weights=route.weights))
-    return RidgePath(frozen(alphas), frozen(np.array(errors)), groups is not None)
+    if not len(alphas):
+        raise ValueError("alphas is empty; give at least one penalty.")
+    distinct, places = np.unique(alphas, return_inverse=True)
+    model = ridge(X, y, distinct[0], intercept=intercept, sample_weight=sample_weight)
+    partition = Groups.of(groups, model._rows)
+    with model._rows.unwatched(), np.errstate(all="ignore"):
+        squares = _squares(model, partition, distinct)
+    errors = squares[places] / (model._width * partition.weights.sum())
+    return RidgePath(frozen(alphas), frozen(errors), partition.given)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from leverage.data import checks
-from leverage.data.ids import shown
+from leverage.data.ids import find, shown
 from leverage.data.rows import Rows
 from leverage.linalg.arrays import Array, frozen
 
@@ -165,6 +165,24 @@ class Groups:
         out = np.zeros(values.shape)
         out[1:] += np.cumsum(values[:-1], axis=0)
         out[:-1] += np.cumsum(values[:0:-1], axis=0)[::-1]
+        return out
+
+    def chosen(self, names: Any, rows: Rows) -> Array:
+        """(G,), whether each group is among these labels, or each row among these ids."""
+        out = np.zeros(len(self), dtype=bool)
+        if not self.given:
+            slots = rows.store.ids.slots(names)
+            ranks, held = find(rows.slots, slots)
+            out[ranks[held]] = True
+            for name in set(rows.store.ids.of(slots)) - set(self.labels[out]):
+                raise ValueError(f"exact holds {shown(name)}, which is already forgotten.")
+            return out
+        places = {label: place for place, label in enumerate(self.labels)}
+        single = isinstance(names, str | bytes) or not isinstance(names, Iterable)
+        for name in [names] if single else names:
+            if name not in places:
+                raise ValueError(f"exact holds {shown(name)}, which is not a label in groups.")
+            out[places[name]] = True
         return out
 
     def mask(self, which: Any, rows: Rows) -> Array:

@@ -1,5 +1,7 @@
 """Stacks of small systems, one for each group of rows that is left out."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from leverage.linalg.arrays import EPS, Array
@@ -28,3 +30,35 @@ def outer(stack: Array) -> Array:
     if stack.shape[-2] == 1:
         return np.asarray(np.einsum("...j,...j->...", stack, stack)[..., None])
     return np.asarray(stack @ stack.mT)
+
+
+def outers(stack: Array, diagonals: Array) -> Iterator[tuple[slice, Array]]:
+    """A diag(f) Aᵀ for a stack (k, m, r) and each column f of `diagonals`, some columns at a time.
+
+    Yields which columns, and their matrices (columns, k, m, m).
+    """
+    (k, m, r), count = stack.shape, diagonals.shape[1]
+    if m > min(count, 32):
+        for index in range(count):
+            yield slice(index, index + 1), outer(stack * np.sqrt(diagonals[:, index]))[None]
+        return
+    # The products of pairs of rows serve every column, through one matrix product.
+    out = np.empty((count, k, m, m))
+    for row in range(m):
+        pairs = (stack[:, row:] * stack[:, row, None]).reshape(-1, r)
+        sums = (pairs @ diagonals).T.reshape(count, k, -1)
+        out[:, :, row, row:] = out[:, :, row:, row] = sums
+    yield slice(None), out
+
+
+def inverted(stack: Array) -> tuple[Array, Array]:
+    """The inverses of positive definite matrices, and their condition numbers after scaling.
+
+    One that is singular to working precision gets an infinite condition number.
+    """
+    if stack.shape[-1] == 1:
+        return 1 / stack, np.where(stack[..., 0, 0] > 0, 1.0, np.inf)
+    scale = np.sqrt(np.einsum("...ii->...i", stack))[..., None]
+    values, vectors = np.linalg.eigh(np.nan_to_num(stack / scale / scale.mT))
+    condition = np.where(values[..., 0] > 0, values[..., -1] / values[..., 0], np.inf)
+    return outer(vectors / scale / np.sqrt(values)[..., None, :]), condition

@@ -5,25 +5,17 @@ are (I − ZZᵀ)⁻¹e. The solution's probes say how many digits that loses fo
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from leverage.analysis.held_out.base import BLOCK
 from leverage.analysis.held_out.exact import ExactRoute
+from leverage.analysis.held_out.reader import Reader, Stack
 from leverage.data.groups import Groups
 from leverage.linalg.arrays import EPS, Array, norms
 from leverage.linalg.solution import PROBES, TOLERANCE, Solution
 from leverage.linalg.stacks import inflate, outer
 from leverage.models.ridge import Ridge
-
-
-class Stack(NamedTuple):
-    """m rows from each of k groups: ranks (k, m), design rows (k, m, p), √weight (k, m, 1)."""
-
-    ranks: Array
-    design: Array
-    root: Array
 
 
 def held_out(white: Array, root: Array, residual: Array) -> tuple[Array, Array, Array]:
@@ -49,9 +41,11 @@ class Primal(ExactRoute):
     def __init__(self, model: Ridge, groups: Groups, solution: Solution) -> None:
         super().__init__(model, groups, solution)
         self.factor, c = solution.factor, model._width
-        self.columns = np.concatenate([solution.theta, solution.probes], axis=1)
+        self.probes = solution.probes[:, : 2 * PROBES]  # no row sees noise in a null space
+        self.columns = np.concatenate([solution.theta, self.probes], axis=1)
         self.rank = self.factor.whiten(np.zeros((1, self.problem.size))).shape[1]
         self.height = max(BLOCK // self.problem.size, min(self.problem.size, 256))
+        self.reader = Reader(self.rows, self.frame, max(self.height, self.rank))
         self.centred = self.targets - self.frame.y_shift
         self.images = np.empty((model.n, self.columns.shape[1]))
         moved = np.empty((model.n, c))
@@ -69,38 +63,30 @@ class Primal(ExactRoute):
         self.objective = self.total - self._summed(self.residual, before)
         self._judge()
 
-    def stacks(self, ranks: Array) -> Iterator[Stack]:
-        """The rows of a batch: at once, unless one group is larger than a block."""
-        width = max(self.height, self.rank)
-        for start in range(0, ranks.shape[1], width):
-            part = ranks[:, start : start + width]
-            design = self.frame.design(self.rows.take(part.ravel()).x)
-            yield Stack(part, design.reshape(*part.shape, -1), np.sqrt(self.weights[part, None]))
-
     def whiten(self, stack: Stack) -> Array:
-        white = self.factor.whiten(stack.design.reshape(stack.ranks.size, -1))
-        return white.reshape(*stack.ranks.shape, self.rank)
+        return stack.stacked(self.factor.whiten(stack.flat))
 
     def _residual(self, stack: Stack) -> Array:
         """The full model's residuals. It also notes the images of θ and of the probes."""
-        images = stack.design.reshape(stack.ranks.size, -1) @ self.columns
-        self.images[stack.ranks] = images = images.reshape(*stack.ranks.shape, -1)
+        self.images[stack.ranks] = images = stack.stacked(stack.flat @ self.columns)
         return np.asarray(images[..., : self.model._width] - self.centred[stack.ranks])
 
     def _in_rows(self, ranks: Array) -> tuple[Array, Array, Array]:
-        (stack,) = self.stacks(ranks)
+        (stack,) = self.reader.stacks(ranks)
         return held_out(self.whiten(stack), stack.root, self._residual(stack))
 
     def _in_parameters(self, ranks: Array) -> tuple[Array, Array, Array]:
         hat = force = np.zeros(())
-        for stack in self.stacks(ranks):
+        for stack in self.reader.stacks(ranks):
             white = stack.root * self.whiten(stack)
             hat = hat + white.mT @ white
             force = force + white.mT @ (stack.root * self._residual(stack))
         inflated, slack = inflate(hat, force)
         steps = self.factor.unwhiten(np.concatenate(inflated, axis=1))
         steps = steps.reshape(len(steps), len(ranks), -1).swapaxes(0, 1)
-        moved = np.concatenate([stack.design @ steps for stack in self.stacks(ranks)], axis=1)
+        moved = np.concatenate(
+            [stack.design @ steps for stack in self.reader.stacks(ranks)], axis=1
+        )
         return moved, slack, np.einsum("kii->k", hat)
 
     def _judge(self) -> None:
@@ -120,7 +106,7 @@ class Primal(ExactRoute):
         v = solution.noise[1] + solution.unit * (step if solution.orthogonal else 0.0)
         own = EPS * (share * size + share**2 * held)
         outputs = 2 * (u * column + v * target + own) / self.slack[:, None]
-        reach = norms(solution.scale[:, None] * solution.probes).reshape(2, PROBES).mean(axis=1)
+        reach = norms(solution.scale[:, None] * self.probes).reshape(2, PROBES).mean(axis=1)
         coef = (u - solution.noise[0]) * reach[0] + (v - solution.noise[1]) * reach[1]
         coef += column * outputs
         sure = (outputs <= TOLERANCE * self._size()) & (coef <= TOLERANCE * (size + step))
@@ -135,7 +121,7 @@ class Primal(ExactRoute):
         """H⁻¹ Σ √w aᵀ force over each group, in blocks of shape (p, k, columns)."""
         for which, ranks in self.groups.batches(self.height):
             pulled = np.zeros(())
-            for part, design, root in self.stacks(ranks):
+            for part, design, root in self.reader.stacks(ranks):
                 pulled = pulled + np.einsum("kmp,kmc->pkc", design, root * force[part])
             yield which, self.factor.solve(pulled.reshape(len(pulled), -1)).reshape(pulled.shape)
 
