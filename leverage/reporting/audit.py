@@ -11,17 +11,19 @@ from leverage.analysis.forecast import is_exact
 from leverage.analysis.local import Local
 from leverage.analysis.split import Split
 from leverage.data import checks
+from leverage.data.rows import Rows
 from leverage.data.tables import Ranking, quality
 from leverage.errors import UnstableError
 from leverage.linalg.arrays import Array
 from leverage.methods import Method
-from leverage.models.linearised import Batches
 from leverage.reporting.entry import Entry, read_limits
 from leverage.reporting.measures import MEASURES, Measured, check, columns, encoded, measure
 from leverage.reporting.report import Report
 from leverage.reporting.subjects import Subject, subject
 
 AFFECTED = 10
+READ = 2**17
+"""Entries of X to read at a time, which then stay in the cache for their forward pass."""
 VALUE_MEASURES = ("loss", "rms", "max", "l1")
 
 
@@ -50,14 +52,14 @@ class Auditor:
         def retrained(x: Array) -> Array:
             return split.retrained._tape(split.retrained._theta, x).outputs
 
-        def training(rows: Batches) -> Part:
+        def training(rows: Rows) -> Part:
             def over(function: Callable[[Array], Array]) -> Array:
-                return np.concatenate([function(x) for _, x in rows.inputs()])
+                size = max(1, min(model._batch // 4, READ // rows.shape[1]))
+                return np.concatenate([function(block.x) for block in rows.blocks(size)])
 
-            return Part(over, rows.targets, over(retrained))
+            return Part(over, rows.targets()[0], over(retrained))
 
-        self.parts = {"forget": training(self.local.forget_rows)}
-        self.parts["retain"] = training(self.local.retain_rows)
+        self.parts = {"forget": training(self.local.gone), "retain": training(self.local.rest)}
         if test is not None:
             if not (isinstance(test, tuple | list) and len(test) == 2):
                 raise TypeError(f"test must be a pair (X, y), got a {type(test).__name__}.")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leverage.errors import require
+from leverage.linalg.arrays import Array
 from leverage.reporting.page import printable
 
 COLOURS = {"forget": "#d55e00", "retain": "#0072b2", "test": "#009e73", "loss": "#444444"}
@@ -78,6 +79,29 @@ def literal(label: Any, name: Any, suffix: str = "") -> None:
     label.set(text=shown + suffix, fontfamily=families, parse_math=False, usetex=False)
 
 
+def name_points(ax: Any, names: Array, x: Array, y: Array, radii: Array) -> None:
+    """Write each name beside its point, toward the middle, and under any name already there."""
+    ax.autoscale_view()
+    places = (ax.transData + ax.transAxes.inverted()).transform(np.c_[x, y])
+    taken: list[tuple[float, float]] = []
+    for index in np.argsort(-y):
+        across, up = places[index]
+        height = min([up, *(h - 0.045 for a, h in taken if abs(a - across) < 0.2)])
+        taken.append((across, height))
+        side = -1 if across > 0.5 else 1
+        label = ax.annotate(
+            "",
+            (x[index], y[index]),
+            (side * (radii[index] + 5), (height - up) * ax.bbox.height * 72 / ax.figure.dpi),
+            textcoords="offset points",
+            arrowprops={"arrowstyle": "-", "color": "0.5", "lw": 0.6} if height < up else None,
+            ha="right" if side < 0 else "left",
+            va="center",
+            fontsize="small",
+        )
+        literal(label, names[index])
+
+
 def legend(ax: Any, handles: Sequence[Any], columns: int) -> None:
     """A legend under the axis label, where it hides no data."""
     below = matplotlib("transforms").offset_copy(ax.transAxes, ax.figure, y=-32, units="points")
@@ -97,24 +121,28 @@ def legend(ax: Any, handles: Sequence[Any], columns: int) -> None:
 def bars(ax: Any, groups: Sequence[Group], limits: Mapping[str, float | None]) -> None:
     """A bar for each set of rows in each group, with its value, and a tick at its limit."""
     values, places = np.array([group.values for group in groups]), np.arange(len(groups))
-    height, handles, marks = 0.8 / len(limits), [], []
+    height, marked = 0.8 / len(limits), False
     largest = values[np.isfinite(values)].max(initial=0.0) or 1.0
+    halo = matplotlib("patheffects").withStroke(linewidth=3, foreground=ax.get_facecolor())
     for index, (rows, limit) in enumerate(limits.items()):
         at, column = places + (index + 0.5) * height - 0.4, values[:, index]
-        drawn = np.where(np.isfinite(column), column, 0.0)
-        handles.append(ax.barh(at, drawn, height, color=COLOURS[rows], label=rows))
+        drawn = np.nan_to_num(column, posinf=1.08 * largest)
+        boxes = ax.barh(at, drawn, height, color=COLOURS[rows])
+        for place in np.flatnonzero(np.isinf(column)):
+            boxes[place].set(hatch="///", edgecolor="white", linewidth=0)
         shown = ["" if np.isnan(value) else f"{value:.3g}" for value in column]
-        backing = {"facecolor": ax.get_facecolor(), "edgecolor": "none", "pad": 0.3}
-        ax.bar_label(handles[-1], shown, padding=3, fontsize="x-small", bbox=backing)
+        ax.bar_label(boxes, shown, padding=3, fontsize="x-small", path_effects=[halo])
         if limit is not None and limit <= 1.2 * largest:
             at = at[~np.isnan(column)]
-            marks = [ax.vlines([limit] * len(at), at - height / 2, at + height / 2, "k", lw=1)]
-    if marks:
+            ax.vlines([limit] * len(at), at - height / 2, at + height / 2, "k", lw=1)
+            marked = True
+    handles = [matplotlib("patches").Patch(color=COLOURS[rows], label=rows) for rows in limits]
+    if marked:
         handles += ax.plot([], [], "k|", label="limit")
-    # A formatter would write the labels again at each draw, so it gets the finished texts.
     ax.set_yticks(places)
     for label, group in zip(labels := ax.get_yticklabels(), groups, strict=True):
         literal(label, group.name, f"\n({group.remark})")
+    # The formatter writes the labels again at each draw, so it needs the finished texts.
     ax.set_yticklabels([label.get_text() for label in labels], fontsize="small")
     for place in places[np.isnan(values).all(axis=1)]:
         ax.text(0.01 * largest, place, "no figure", va="center", fontsize="small", color="0.45")

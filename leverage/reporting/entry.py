@@ -74,10 +74,10 @@ class Verdict(NamedTuple):
 
     model: str
     figure: str
-    basis: str
+    verdict: str
     value: float
     limit: float
-    verdict: str
+    basis: str
 
 
 def read_limits(given: Any, measures: Sequence[str], parts: Sequence[str]) -> tuple[Limit, ...]:
@@ -110,4 +110,4 @@ def judge(entry: Entry, retrained: Entry, limits: Sequence[Limit]) -> Iterator[V
         verdict = "pass" if value <= limit.most + slack else "fail"
         if isnan(value):
             verdict = "unstable" if entry.stability == "unstable" else "unknown"
-        yield Verdict(entry.name, limit.key, entry.basis, value, limit.most, verdict)
+        yield Verdict(entry.name, limit.key, verdict, value, limit.most, entry.basis)

@@ -66,7 +66,7 @@ def _spans(values: Array) -> Iterator[tuple[slice, Array]]:
 def _sizes(gaps: Array) -> tuple[Array, Array]:
     """The RMS and the largest size along the last axis, scaled so that no square underflows."""
     largest = np.abs(gaps).max(axis=-1)
-    scale = np.where((largest > 0) & (largest < np.inf), largest, 1.0)
+    scale = np.ldexp(1.0, np.frexp(np.minimum(largest, 1e300))[1])
     return scale * np.sqrt(np.square(gaps / scale[..., None]).mean(axis=-1)), largest
 
 

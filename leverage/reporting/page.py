@@ -20,7 +20,7 @@ STYLE = """
 .lv-report .first td { border-top: 1px solid #8885 }
 .lv-report .bad { color: #c62828; font-weight: 600 }
 .lv-report .plots { display: grid; gap: 1em;
-  grid-template-columns: repeat(auto-fit, minmax(min(22em, 100%), 1fr)) }
+  grid-template-columns: repeat(auto-fit, minmax(min(26em, 100%), 1fr)) }
 .lv-report img { width: 100%; max-width: 36em }
 """
 PAGE = """<!DOCTYPE html>

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from leverage.analysis.leave_out import LeaveOut
+from leverage.analysis.path import RidgePath
 from leverage.analysis.run import Run
 from leverage.analysis.sweep import Sweep
 from leverage.data.tables import quality
@@ -15,6 +17,8 @@ from leverage.reporting.report import Report
 
 WIDE = 30
 """Values whose largest is this many times their smallest go on a logarithmic axis."""
+LABELLED = 5
+"""The most influential rows, which an influence plot names."""
 
 
 def _wide(*series: Array) -> bool:
@@ -90,14 +94,61 @@ def _report(report: Report, ax: Any) -> None:
     ax.set_title(f"Audit against {report.reference}")
 
 
-DRAW: dict[type, Callable[[Any, Any], None]] = {Sweep: _sweep, Run: _run, Report: _report}
+def _leave_out(out: LeaveOut, ax: Any) -> None:
+    """Residual against leverage; Cook's distance itself where a row has no one residual."""
+    cook, kind = out._worst, "groups" if out.grouped else "rows"
+    residuals = not out.grouped and out.model.classes is None and out.model._flat
+    y = out.studentized if residuals else cook
+    shown = np.flatnonzero(np.isfinite(y) & np.isfinite(cook))
+    top = shown[np.argsort(-cook[shown], kind="stable")[:LABELLED]]
+    areas = 8 + 300 * cook / (cook[shown].max(initial=0.0) or 1.0) if residuals else 0 * cook + 20
+    for which, rows, alpha in ((np.setdiff1d(shown, top), "retain", 0.45), (top, "forget", 0.7)):
+        style = {"color": COLOURS[rows], "alpha": alpha, "lw": 0, "rasterized": len(which) > 5000}
+        ax.scatter(out.hat[which], y[which], areas[which], **style)
+    ax.margins(0.08)
+    drawing.name_points(ax, out.ids[top], out.hat[top], y[top], np.sqrt(areas[top]) / 2)
+    if residuals:
+        ax.axhline(0, color="0.7", lw=0.8, zorder=0)
+    ax.set_ylabel(
+        "studentised residual (area: Cook's distance)" if residuals else "Cook's distance"
+    )
+    missing = len(y) - len(shown)
+    ax.set_xlabel("leverage (hat)" + f"; not shown, being undefined: {missing:,}" * bool(missing))
+    ax.set_title(f"Influence of {len(y):,} {kind} ({quality(out.exact)})")
+
+
+def _path(path: RidgePath, ax: Any) -> None:
+    order = np.argsort(path.alphas)
+    alphas, errors = path.alphas[order], path.errors[order]
+    ax.plot(alphas, errors, color=COLOURS["retain"], marker="o", markersize=3)
+    label = f"best alpha = {path.best_alpha:.4g}"
+    best = ax.plot(path.best_alpha, errors.min(), "o", color=COLOURS["forget"], label=label)
+    if _wide(alphas) and alphas[0] > 0:
+        ax.set_xscale("log")
+    elif _wide(alphas):  # linear below the least positive alpha, so that 0 has a place
+        ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(alphas[alphas > 0][0])))
+    if _wide(errors) and errors.all():
+        ax.set_yscale("log")
+    ax.autoscale_view()
+    ax.set(xlabel="alpha", ylabel="held-out mean squared error")
+    ax.set_title(f"Leave-{'group' if path.grouped else 'one'}-out error ({quality(path.exact)})")
+    drawing.legend(ax, best, 1)
+
+
+DRAW: dict[type, Callable[[Any, Any], None]] = {
+    Sweep: _sweep,
+    Run: _run,
+    Report: _report,
+    LeaveOut: _leave_out,
+    RidgePath: _path,
+}
 
 
 def plot(result: Any, ax: Any = None) -> Any:
-    """Draw a sweep, a run or a report with Matplotlib, and return the axes.
+    """Draw a sweep, a run, a report, a leave-out or a ridge path, and return the Matplotlib axes.
 
     Args:
-        result: From `split.sweep`, `split.run` or `audit`.
+        result: From `split.sweep`, `split.run`, `audit`, `leave_out` or `ridge_path`.
         ax: The axes to draw on; by default those of a new pyplot figure.
 
     >>> import leverage as lv

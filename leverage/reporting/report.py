@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from leverage.data import checks
 from leverage.data.files import replacing, to_json
 from leverage.data.tables import Tabular, cell
 from leverage.reporting import drawing, page
@@ -68,6 +69,20 @@ class Report(Tabular):
         """The least and the most of a figure (see `Entry.figure`) among `references`, or NaNs."""
         values = [np.nan, *(entry.figure(measure, rows) for entry in self.references)]
         return float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
+
+    def beyond_noise(self, rows: str) -> list[str]:
+        """The models whose gap on these rows is larger than that of every one of `references`.
+
+        The gap is `rms`, or for a classifier `prob_rms`, since seeds may shift all logits freely.
+        """
+        if not self.references:
+            raise ValueError("Seed noise is unknown. Pass more retrained models as references=.")
+        most = self.spread(self._size, checks.choice(rows, "rows", self.rows))[1]
+        return [entry.name for entry in self.entries if entry.figure(self._size, rows) > most]
+
+    @property
+    def _size(self) -> str:
+        return "rms" if self.kind == "values" else "prob_rms"
 
     def save(self, file: str | os.PathLike[str]) -> None:
         """Write strict JSON to a ".json" file, or one self-contained page to a ".html" file."""
@@ -141,35 +156,32 @@ class Report(Tabular):
 
     def _models(self) -> Section:
         table = _columns(
-            ("model", "stability", "rho_max", "auc", "source"),
-            ((e.name, e.stability, e.rho_max, e.auc, e.source) for e in self.entries),
+            ("model", "stability", "rho_max"),
+            ((e.name, e.stability, e.rho_max) for e in self.entries),
         )
         about = "An unstable method has no minimum next to the retrained model at its rho."
-        if "test" not in self.rows:
-            del table["auc"]
-            return Section("Models", about, table)
-        about += (
-            " auc is how well a low loss tells forget rows from test rows; its ideal is the "
-            "retrained model's."
-        )
-        return Section("Models", about, table)
+        if "test" in self.rows:
+            table["auc"] = [e.auc for e in self.entries]
+            about += " auc is how well a low loss tells forget rows from test rows; its ideal is "
+            about += "the retrained model's."
+        if self.references:
+            beyond = {rows: self.beyond_noise(rows) for rows in self.rows}
+            table["beyond noise"] = [
+                e.forget and (", ".join(rows for rows in beyond if e.name in beyond[rows]) or "no")
+                for e in self.entries
+            ]
+            about += f" A model is beyond noise where its {self._size} exceeds every reference's."
+        return Section("Models", about, table | {"source": [e.source for e in self.entries]})
 
     def _noise(self) -> Section:
         def span(measure: str, rows: str | None) -> str:
             return " to ".join(map(cell, self.spread(measure, rows)))
 
-        def beyond(measure: str, rows: str) -> str:
-            most = self.spread(measure, rows)[1]
-            names = [e.name for e in self.entries[1:] if e.figure(measure, rows) > most]
-            return ", ".join(names) or "none"
-
-        size = "rms" if self.kind == "values" else "prob_rms"
         lines = [(name, *(span(name, rows) for rows in self.rows)) for name in self.measures]
         about = f"The range over {len(self.references)} more retrained model"
         about += "s." if len(self.references) > 1 else "."
         if "test" in self.rows:
             about += f" Their auc is {span('auc', None)}."
-        about += "".join(f" Beyond their {size} on {r} rows: {beyond(size, r)}." for r in self.rows)
         return Section("Seed noise", about, _columns(("measure", *self.rows), lines))
 
     def _notes(self) -> list[str]:
@@ -212,7 +224,7 @@ class Report(Tabular):
         ]
         if self.references:
             most = [self.spread(measure, rows)[1] for rows in self.rows]
-            groups.append(drawing.Group("seed noise", "largest of the references", most))
+            groups.append(drawing.Group("seed noise", "largest", most))
         limits = {x.rows: x.most for x in self.limits if x.measure == measure != "loss"}
         drawing.bars(ax, groups, {rows: limits.get(rows) for rows in self.rows})
         ax.set_xlabel(self._quantity(measure))
@@ -226,8 +238,7 @@ class Report(Tabular):
         try:
             pictures = {
                 self._quantity(name): drawing.svg(self._draw, name)
-                for name in ("rms", "kl", "loss")
-                if name in self.measures
+                for name in ("rms", "kl" if "kl" in self.measures else "loss")
             }
         except ImportError as error:
             notes = [f"This page has no plots. {error}", *self._notes()]

@@ -30,21 +30,19 @@ class Subject(NamedTuple):
 def subject(local: Local, given: Any, name: str) -> Subject:
     """A leverage model, a PyTorch module, a scikit-learn estimator, or a callable."""
     model, torch = local.original, sys.modules.get("torch")
-    _check_labels(model, given, name)
+    _check_fit(model, given, name)
     if isinstance(given, Model):
         source = f"a {type(given).__name__} model" if given._origin is None else given._origin
-        return Subject(
-            source, lambda x: given._tape(given._theta, _fitting(given, x, name)).outputs
-        )
+        return Subject(source, given.outputs)
     source, x = type(given).__name__, _probe(local.rest)
     if torch is not None and isinstance(given, torch.nn.Module):
         with suppress(ValueError):  # another architecture is simply called
             return subject(local, model._adopt(given, local.rest), name)._replace(source=source)
-        function = _module(torch, given)
+        function = _as_given(model, _module(torch, given))
     elif hasattr(given, "predict") and not isinstance(given, type):
         source, function = _estimator(model, given, x, name)
     elif callable(given) and not isinstance(given, type):
-        source, function = getattr(given, "__name__", source), _calling(given)
+        source, function = getattr(given, "__name__", source), _as_given(model, _calling(given))
     else:
         raise TypeError(
             f"{name} must be a leverage model such as gap.model or run.model, a scikit-learn "
@@ -60,27 +58,29 @@ def _probe(rows: Rows) -> Array:
     return rows.take(np.unique(np.linspace(0, len(rows) - 1, PROBE).astype(np.intp))).x
 
 
-def _fitting(given: Model, x: Array, name: str) -> Array:
-    if given._rows.shape[1] != x.shape[1]:
-        raise ValueError(
-            f"{name} takes {given._rows.shape[1]} features, but the original takes {x.shape[1]}."
-        )
-    return x
+def _as_given(model: Model, function: Function) -> Function:
+    """Rows are stored flat and in float64, but a PyTorch model may take images or tokens."""
+    if (inputs := getattr(model, "_function", None)) is None:
+        return function
+    return lambda x: function(x.reshape(len(x), *inputs.shape).astype(inputs.dtype, copy=False))
 
 
-def _check_labels(model: Model, given: Any, name: str) -> None:
+def _check_fit(model: Model, given: Any, name: str) -> None:
     """Outputs of the right shape would still be misread if classes or features were others."""
     given = getattr(given, "__self__", given)
     ours = isinstance(given, Model)
     classes = given.classes if ours else getattr(given, "classes_", None)
     features = given.columns if ours else getattr(given, "feature_names_in_", None)
     if ours or (classes is not None and model.classes is not None):
-        own, wanted = (np.asarray(labels).tolist() for labels in (classes, model.classes))
-        if own != wanted:
+        own, right = (np.asarray(labels).tolist() for labels in (classes, model.classes))
+        if own != right:
             raise ValueError(
-                f"{name} has the classes {own}, but the original has {wanted}. Pass a function "
+                f"{name} has the classes {own}, but the original has {right}. Pass a function "
                 "that gives the original's outputs, with a logit of -inf for a missing class."
             )
+    width = given._rows.shape[1] if ours else getattr(given, "n_features_in_", None)
+    if width not in (None, wanted := model._rows.shape[1]):
+        raise ValueError(f"{name} takes {width} features, but the original takes {wanted}.")
     if features is not None and model.columns is not None and tuple(features) != model.columns:
         raise ValueError(
             f"{name} was fitted on the columns {list(features)}, but the original on "
@@ -104,7 +104,9 @@ def _module(torch: Any, module: Any) -> Function:
         modes = [(part, part.training) for part in module.modules()]
         try:
             with torch.no_grad():
-                return module.eval()(torch.tensor(x, dtype=like.dtype, device=like.device))
+                dtype = like.dtype if x.dtype.kind == "f" else None
+                outputs = module.eval()(torch.tensor(x, dtype=dtype, device=like.device))
+                return getattr(outputs, "logits", outputs)
         finally:
             for part, training in modes:
                 part.training = training
