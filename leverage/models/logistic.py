@@ -1,22 +1,34 @@
 """Logistic regression, from which rows are forgotten to the accuracy of a refit."""
 
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import nan
 from typing import Any, Self
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator, cg
-from scipy.special import softmax
 
 from leverage.data import checks, labels
 from leverage.data.ids import shown
-from leverage.data.rows import Rows, Store
-from leverage.errors import PrecisionError
-from leverage.linalg.arrays import Array
-from leverage.linalg.factors import cholesky
-from leverage.models.base import TRAINED
+from leverage.data.rows import Rows
+from leverage.linalg.arrays import Array, frozen
+from leverage.linalg.factors import Factor
+from leverage.linalg.problem import Frame
+from leverage.models.base import CACHE, TRAINED
+from leverage.models.entropy.hessian import Hessian
+from leverage.models.entropy.inverse import CONDITION, Inverse, Whole, factor_costs, factorable
+from leverage.models.entropy.objective import Objective, Point, centred, frame_for
+from leverage.models.entropy.solver import FINE, Minimum, minimise
 from leverage.models.linear import Linear
-from leverage.models.linearised import Batches, Linearised
+from leverage.models.losses import Sigmoid, Softmax
+
+
+def _tally(rows: Rows, classes: int) -> tuple[Array, Array]:
+    """The number of rows and the total weight of each class."""
+    codes, weights = rows.targets()
+    counts = np.bincount(codes[:, 0], minlength=classes)
+    return counts, counts if weights is None else np.bincount(codes[:, 0], weights, classes)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -25,97 +37,178 @@ class Logistic(Linear):
 
     Attributes:
         gradient: The norm of the gradient that the summed objective has left.
-        distance_estimate: An estimate of the distance of the parameters from the minimiser.
+        distance_estimate: An estimate of ‖θ − θ_min‖ over coefficients and intercepts: the length
+            of one more Newton step, plus what rounding may hide.
+        distance_bound: A bound on that distance, (gradient + its rounding) / alpha, by statement
+            29. None with a free intercept, where the statement is false.
     """
 
     classes: Array
     gradient: float = field(default=nan, metadata=TRAINED)
     distance_estimate: float = field(default=nan, metadata=TRAINED)
+    distance_bound: float | None = field(default=None, metadata=TRAINED)
     _free: bool  # there is an intercept, and it is not penalised
+    _minimum: Minimum | None = field(default=None, metadata=CACHE)
 
     @property
     def exact(self) -> bool:
         return self._origin is None
 
-    @property
-    def distance_bound(self) -> float | None:
-        """gradient / alpha (statement 29); None with a free intercept, where that is false."""
-        return None if self._free else self.gradient / self.alpha
-
     def probabilities(self, X: Any) -> Array:
-        """Of shape (rows, classes)."""
-        logits = self.outputs(X)
-        return softmax(logits[:, None] * [0, 1] if self._flat else logits, axis=1)
+        """The softmax of the logits, of shape (rows, classes).
+
+        >>> import leverage as lv
+        >>> lv.logistic([[-1.0], [1.0]], ["no", "yes"]).probabilities([[0.0]]).round(6)
+        array([[0.5, 0.5]])
+        """
+        loss = Sigmoid() if self._flat else Softmax()
+        return self._map(X, lambda x: loss.probabilities(self._tape(self._theta, x).outputs))
 
     def forget(self, rows: Any) -> Self:
-        """The model retrained without these rows: a boolean mask, or a collection of ids."""
-        self._check_trained()
-        rest = self._rows.divide(rows)[1]
-        kept = np.unique(rest.targets()[0])
-        if len(kept) == len(self.classes):
-            return self._fitted(rest)
-        if len(kept) == 1:
-            raise ValueError("rows leaves one class; at least two must remain.")
-        x, y, w = rest.dense()
-        rest = Rows.all_of(Store(x, np.searchsorted(kept, y), w, rest.store.ids.only(rest.slots)))
-        theta = np.zeros((len(self._theta), 1 if len(kept) == 2 else len(kept)))
-        fewer = replace(self, classes=self.classes[kept], _theta=theta, _flat=len(kept) == 2)
-        return fewer._fitted(rest)
+        """The model retrained without these rows, to 1e-8 in the coefficients.
 
-    def _retrained(self, gone: Rows, rest: Rows) -> Self:
-        lost = np.setdiff1d(np.arange(len(self.classes)), rest.targets()[0])
-        if self._free and len(lost):
+        A class that loses all its rows is dropped, as it would be by a refit.
+
+        Args:
+            rows: A boolean mask, or a collection of ids.
+
+        >>> import leverage as lv
+        >>> model = lv.logistic([[0.0], [1.0], [2.0], [3.0]], ["a", "b", "b", "c"]).forget([3])
+        >>> model.classes.tolist(), model.coef.round(6)
+        (['a', 'b'], array([[0.606491]]))
+        """
+        self._check_trained()
+        gone, rest, ranks = self._rows.divide(rows)
+        if not len(gone):
+            return self
+        counts, weights = _tally(rest, len(self.classes))
+        self._check_classes(counts > 0, weights, "Without these rows")
+        if counts.all():
+            return self._without(gone, rest, ranks)
+        kept, store = np.flatnonzero(counts), copy(rest.store)
+        store.y = np.searchsorted(kept, store.y)
+        theta, classes = self._theta[:, kept], self.classes[kept]
+        theta = np.diff(theta) if len(kept) == 2 else centred(theta)
+        if classes.dtype.kind in "SU":  # the width of the type would tell of the dropped label
+            classes = np.array(classes.tolist())
+        fewer = replace(self, classes=frozen(classes), _theta=theta, _flat=len(kept) == 2)
+        return fewer._refitted(fewer._objective(replace(rest, store=store)))
+
+    def _check_classes(self, present: Array, weights: Array, where: str) -> None:
+        if present.sum() < 2:
             raise ValueError(
-                f"rows holds every row of class {shown(self.classes[lost[0]])}, whose free "
-                "intercept then runs to −∞, so no retrained model exists. Fit with "
+                f"{where}, y has the one class {shown(self.classes[present][0])}, but a logistic "
+                "model needs at least two."
+            )
+        if self._free and (empty := present & (weights == 0)).any():
+            raise ValueError(
+                f"{where}, every row of class {shown(self.classes[empty][0])} has sample_weight 0, "
+                "so its free intercept runs to −∞. Leave out or forget those rows too, or fit with "
                 "intercept='penalised'."
             )
-        return self._fitted(rest)
 
-    def _fitted(self, rows: Rows) -> Self:
-        batches, theta = Batches(self, rows), self._theta
-        size, shape = theta.size, theta.shape
+    def _retrained(self, gone: Rows, rest: Rows) -> Self:
+        self._check_split(rest)
+        return self._without(gone, rest, np.searchsorted(self._rows.slots, gone.slots))
 
-        def value(at: Linearised) -> float:
-            return float(
-                batches.weights @ at.losses + np.vdot(at.theta, self._penalise(at.theta)) / 2
+    def _adopt(self, retrained: Any, rest: Rows) -> Self:
+        self._check_split(rest)
+        return super()._adopt(retrained, rest)
+
+    def _check_split(self, rest: Rows) -> None:
+        if self._free and (lost := _tally(rest, len(self.classes))[1] == 0).any():
+            raise ValueError(
+                f"rows holds every row that gives weight to class {shown(self.classes[lost][0])}. "
+                "Its free intercept would run to −∞, so no retrained model has these classes. Fit "
+                "with lv.logistic(X, y, intercept='penalised'), or drop the class with "
+                "model.forget(rows)."
             )
 
-        here = Linearised(batches, theta)
-        for _ in range(200):
-            slope = here.gradient() + self._penalise(here.theta)
-            if size <= 1024:
-                added = [self._penalise(unit.reshape(shape)).ravel() for unit in np.eye(size)]
-                step = cholesky(here.gauss_newton() + added).solve(-slope.reshape(-1, 1))
-            else:
-                bend = here.curvature()
+    def _objective(self, rows: Rows, frame: Frame | None = None) -> Objective:
+        frame = frame_for(rows, self._lead, self._free, frame)
+        return Objective(rows, self.alpha, frame, self._free, self._width)
 
-                def times(v: Array, bend: Any = bend) -> Array:
-                    return np.ravel(bend(v.reshape(shape)) + self._penalise(v.reshape(shape)))
+    def _without(self, gone: Rows, rest: Rows, ranks: Array) -> Self:
+        """Start from the stored gradient and factor, less the share of these rows."""
+        known = self._minimum
+        objective = self._objective(rest, known.frame if known else None)
+        if known is None or known.frame is not objective.frame or len(gone) > len(rest):
+            return self._refitted(objective)
+        lost = Objective(gone, self.alpha, known.frame, self._free, self._width)
+        inverse = known.inverse.without(lost, ranks, min(factor_costs(objective, FINE)))
+        if inverse is None or not factorable(objective):
+            return self._refitted(objective)
+        theta = known.point.theta
+        gradient = known.point.gradient - (lost.at(theta).gradient - lost.penalty * theta)
+        start = Point(theta, np.delete(known.point.logits, ranks, axis=0), gradient)
+        return self._holding(rest, minimise(objective, start, inverse))
 
-                step = cg(LinearOperator((size, size), times), -slope.ravel(), rtol=1e-3)[0]
-            step, length = step.reshape(shape), float(np.linalg.norm(step))
-            if length <= 1e-11 * (1 + np.linalg.norm(here.theta)):
-                left = float(np.linalg.norm(slope))
-                return replace(
-                    self, _rows=rows, _theta=here.theta, gradient=left, distance_estimate=length
-                )
-            while value(ahead := Linearised(batches, here.theta + step)) > value(here) * (
-                1 + 1e-12
-            ):
-                step = step / 2
-            here = ahead
-        raise PrecisionError("The fit did not converge. Raise alpha, or scale the features alike.")
+    def _refitted(self, objective: Objective) -> Self:
+        """Start from these parameters, unless they are worse than ignoring X."""
+        rows, cold = objective.rows, objective.cold()
+        warm = objective.at(objective.frame.shifted(self._theta))
+        blind = np.broadcast_to(cold[0], warm.logits.shape)
+        better = objective.value(*warm.place) <= objective.value(cold, blind)
+        return self._holding(rows, minimise(objective, warm if better else cold))
 
-    def _penalise(self, theta: Array) -> Array:
-        out = self.alpha * theta
-        if self._free:
-            # Softmax ignores a common shift of the intercepts; this term holds their sum at zero.
-            out[0] = 0.0 if self._flat else theta[0].mean()
+    def _holding(self, rows: Rows, minimum: Minimum) -> Self:
+        frame, slope = minimum.frame, minimum.point.gradient
+        if frame.x_shift is not None:
+            slope = slope + np.outer(np.r_[0.0, frame.x_shift], slope[0])
+        gradient = float(np.linalg.norm(slope))
+        return replace(
+            self,
+            gradient=gradient,
+            distance_estimate=minimum.distance,
+            distance_bound=None if self._free else (gradient + minimum.rounding) / self.alpha,
+            _rows=rows,
+            _theta=frame.unshifted(minimum.point.theta),
+            _minimum=minimum,
+        )
+
+    @cached_property
+    def _common(self) -> Array:
+        """The curvature of each feature's shift common to all classes, which softmax ignores.
+
+        It is alpha, unless that is so far below the feature's square that rounding in a gradient
+        would become a shift of the logits. A free intercept gets the curvature of one row.
+        """
+        x, weights = np.abs(self._rows.sample().x), self._rows.targets()[1]
+        weight = 1.0 if weights is None else float(weights.mean())
+        sizes = np.r_[np.ones(self._lead), np.maximum(x[len(x) // 8], x[-1 - len(x) // 8])]
+        out = np.maximum(self.alpha, 1e-6 * weight * sizes**2)
+        out[: int(self._free)] = weight
         return out
 
+    def _penalise(self, theta: Array) -> Array:
+        penalty = np.full((len(theta), 1), self.alpha)
+        penalty[: int(self._free)] = 0.0
+        if self._flat:
+            return penalty * theta
+        # The second term is zero at every minimiser, whose classes sum to zero.
+        extra = self._common[:, None] - penalty
+        return np.asarray(penalty * theta + extra * theta.mean(axis=1, keepdims=True))
+
+    def _inverse(self) -> Factor | None:
+        size = self._theta.size
+        if size > 2048 or self.n * size**2 > 1e11:
+            return None
+        objective = self._objective(self._rows)
+        hessian = Hessian.at(objective, objective.at(objective.frame.shifted(self._theta)))
+        # A forecast is solved once and not iterated, so Cholesky may lose only a few digits.
+        inverse = Inverse.factored(objective, hessian, None, CONDITION**0.5)
+        return Whole(inverse, objective.frame, self._common)
+
+    def _preconditioner(self) -> Callable[[Array], Array] | None:
+        if self._minimum is None:
+            return None
+        whole = Whole(self._minimum.inverse, self._minimum.frame, self._common)
+        return lambda v: whole.solve(v.reshape(-1, 1)).reshape(v.shape)
+
     def _state(self) -> str:
-        return f"{len(self.classes)} classes, exact to about {self.distance_estimate:.0e}"
+        if self.distance_bound is not None and self.distance_bound <= 1e-8:
+            return f"{len(self.classes)} classes, exact to {self.distance_bound:.1e} (a bound)"
+        return f"{len(self.classes)} classes, exact to {self.distance_estimate:.0e} (an estimate)"
 
 
 def logistic(
@@ -130,32 +223,48 @@ def logistic(
     """Minimise Σ wᵢ·cross-entropyᵢ + alpha‖coef‖²/2, as `LogisticRegression(C=1/alpha)` does.
 
     Args:
-        X: Shape (n, d). It is not copied.
-        y: Shape (n,): labels of any one type. Two classes have one logit, more have one each.
+        X: Shape (n, d), tall or wide. It is not copied. If it changes later, the model refuses
+            whatever needs a changed row.
+        y: Shape (n,): labels of any one type. Two classes share one logit; more have one each.
         alpha: The penalty on the summed loss, above 0 and 1 by default.
         lam: The penalty on the mean loss instead: alpha = n · lam.
-        intercept: True for a free intercept, False for none, or "penalised".
+        intercept: True for a free intercept, False for none, or "penalised" to treat it as a
+            coefficient, which gives a `distance_bound` and lets a split take a whole class.
         sample_weight: Shape (n,), none negative.
+
+    Raises:
+        PrecisionError: If float64 cannot give the coefficients to 1e-8.
 
     >>> import leverage as lv
     >>> model = lv.logistic([[0.0], [1.0], [2.0], [3.0]], ["no", "no", "yes", "yes"])
-    >>> model.forget([0]).predict([[-1.0], [4.0]]).tolist()
-    ['no', 'yes']
+    >>> model.coef.round(6), model.forget([0]).predict([[-1.0], [4.0]]).tolist()
+    (array([[0.958286]]), ['no', 'yes'])
     """
     checks.same_index(X=X, y=y, sample_weight=sample_weight)
     x = checks.matrix(X, "X")
-    classes, codes = labels.encode(y, len(x))
-    alpha = checks.number(checks.penalty(alpha, lam, len(x)), "alpha", positive=True)
-    if len(classes) < 2:
-        raise ValueError("y must hold at least two classes.")
-    rows, flat = Rows.checked(X, x, codes, sample_weight), len(classes) == 2
-    start = Logistic(
+    n, d = x.shape
+    classes, codes = labels.encode(y, n)
+    rows = Rows.checked(X, x, codes, sample_weight)
+    if not (alpha := checks.penalty(alpha, lam, n)):
+        raise ValueError(
+            f"{'alpha' if lam is None else 'lam'} is 0, but without a penalty there is no minimum "
+            "once a class is separable, which any deletion can cause. Use a tiny one, such as "
+            "alpha=1e-10."
+        )
+    if isinstance(intercept, str):
+        checks.choice(intercept, "intercept, if not True or False,", ("penalised", "penalized"))
+    free = not isinstance(intercept, str) and checks.flag(intercept, "intercept")
+    model = Logistic(
         alpha=alpha,
         columns=checks.columns_of(X),
         classes=classes,
         _rows=rows,
-        _theta=np.zeros((bool(intercept) + x.shape[1], 1 if flat else len(classes))),
-        _flat=flat,
-        _free=intercept is True,
+        _theta=np.zeros((bool(intercept) + d, len(classes) if len(classes) > 2 else 1)),
+        _flat=len(classes) == 2,
+        _free=free,
     )
-    return start._fitted(rows)
+    counts, weights = _tally(rows, len(classes))
+    model._check_classes(counts > 0, weights, "In these data")
+    with rows.unwatched():
+        objective = model._objective(rows)
+        return model._holding(rows, minimise(objective, objective.cold()))

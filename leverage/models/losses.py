@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import expit, softmax
+from scipy.special import expit
 
 from leverage.linalg.arrays import Array
 
@@ -51,6 +51,10 @@ class Squared(Loss):
 class Sigmoid(Loss):
     """Cross-entropy of two classes, from the one logit of the second."""
 
+    def probabilities(self, outputs: Array) -> Array:
+        """Of shape (k, 2)."""
+        return np.asarray(expit(np.concatenate([-outputs, outputs], axis=-1)))
+
     def value(self, outputs: Array, targets: Array) -> Array:
         return np.asarray(np.logaddexp(0, (1 - 2 * targets) * outputs)[..., 0])
 
@@ -69,6 +73,11 @@ class Sigmoid(Loss):
 class Softmax(Loss):
     """Cross-entropy from a logit for each class. B = diag(p) − ppᵀ is singular."""
 
+    def probabilities(self, outputs: Array) -> Array:
+        """Of shape (k, c)."""
+        powers = np.exp(outputs - outputs.max(axis=-1, keepdims=True))
+        return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
     def value(self, outputs: Array, targets: Array) -> Array:
         true = targets == np.arange(outputs.shape[-1])
         margins = outputs - np.where(true, outputs, 0).sum(axis=-1, keepdims=True)
@@ -79,15 +88,15 @@ class Softmax(Loss):
 
     def gradient(self, outputs: Array, targets: Array) -> Array:
         true = targets == np.arange(outputs.shape[-1])
-        others = np.where(true, 0, softmax(outputs, axis=-1))
+        others = np.where(true, 0, self.probabilities(outputs))
         return np.where(true, -others.sum(axis=-1, keepdims=True), others)
 
     def curvature(self, outputs: Array) -> Callable[[Array], Array]:
-        p = softmax(outputs, axis=1)
+        p = self.probabilities(outputs)
         return lambda v: p * (v - np.einsum("kc,kc->k", p, v)[:, None])
 
     def root(self, outputs: Array, columns: Array) -> Array:
-        p = softmax(outputs, axis=1)
+        p = self.probabilities(outputs)
         return np.asarray(np.sqrt(p)[..., None] * (columns - p[:, None] @ columns))
 
 

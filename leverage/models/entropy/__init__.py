@@ -1,0 +1,1 @@
+"""The minimiser of a linear model's cross-entropy: its objective, curvature and iteration."""

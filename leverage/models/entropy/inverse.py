@@ -1,0 +1,229 @@
+"""Stand-ins for the inverse Hessian of a logistic objective, and what each costs."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from leverage.linalg import compensated, krylov
+from leverage.linalg.arrays import EPS, Array, gaussian, norms
+from leverage.linalg.factors import Factor, LowRank, Triangular, Woodbury, cholesky
+from leverage.linalg.problem import Frame
+from leverage.linalg.spectrum import Spectrum
+from leverage.models.entropy.hessian import Hessian, Terms
+from leverage.models.entropy.objective import KEPT, Objective, Point
+
+LARGEST = 8192
+"""Unknowns up to which the Hessian is factored."""
+CONDITION = 1e11
+"""The condition number, after scaling, up to which a Cholesky factor steers well."""
+PRODUCT = 6e-3
+"""Nanoseconds for one operation of a large product. Only ratios of such costs are used."""
+
+
+def pass_cost(objective: Objective) -> float:
+    entry = (0.4 + 0.06 * objective.width) * (30 if objective.precise else 1)
+    return 6e4 + objective.n * (objective.size * entry + 30 * objective.width)
+
+
+def factor_costs(objective: Objective, times: float) -> tuple[float, float]:
+    """The time to build a factor from all terms, and from `times` terms a parameter."""
+    n, p, rank = objective.n, objective.size, max(objective.width - 1, 1)
+    size, pairs = rank * p, rank * (rank + 1) / 2
+    factor = PRODUCT * size**3 + 10 * size**2
+    terms = min(times * size, n * pairs)
+    drawing = 3 * pass_cost(objective) + pairs * (3e4 + 10 * n)
+    return (
+        factor + n * size * (PRODUCT * (size + p * (rank > 1)) + 2),
+        factor + terms * p * (PRODUCT * p + 2) + drawing,
+    )
+
+
+def factorable(objective: Objective) -> bool:
+    """Whether to factor. Where X is wide, a few terms hold all the curvature instead."""
+    size = max(objective.width - 1, 1) * objective.size
+    return size <= 128 or (size <= LARGEST and objective.size <= 2 * objective.n)
+
+
+def _joined(parts: list[Terms]) -> Terms:
+    return Terms(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Scaled(Factor):
+    """A factor over all classes, in these units of shape (classes, p), for their differences."""
+
+    inner: Factor
+    units: Array
+    size: int
+
+    def whiten(self, rows: Array) -> Array:
+        if self.size < self.units.size:
+            reference = rows.reshape(len(rows), -1, self.units.shape[1]).sum(axis=1)
+            rows = np.concatenate([rows, -reference], axis=1)
+        return self.inner.whiten(rows / self.units.ravel())
+
+    def unwhiten(self, columns: Array) -> Array:
+        out = self.inner.unwhiten(columns).reshape(*self.units.shape, -1) / self.units[..., None]
+        return np.reshape(
+            out[:-1] - out[-1] if self.size < self.units.size else out, (self.size, -1)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Inverse:
+    """A factor of a Hessian, and what tells how far to trust it.
+
+    Attributes:
+        diagonal: The Hessian's diagonal, as (rank, p).
+        places: Where the present rows stand among the Hessian's.
+        condition: An estimate of the factor's condition number; infinite for a rough one.
+    """
+
+    hessian: Hessian
+    factor: Factor
+    diagonal: Array
+    places: Array
+    condition: float = np.inf
+
+    @classmethod
+    def factored(
+        cls, objective: Objective, hessian: Hessian, times: float | None, limit: float = CONDITION
+    ) -> Self:
+        """By Cholesky, or by QR past this condition number; from a sample if that is cheaper."""
+        whole, sample = factor_costs(objective, times or np.inf)
+        if times and 1.5 * sample < whole:
+            hessian = hessian.sampled(objective, hessian.diagonal(objective), times)
+        matrix, condition = hessian.matrix(objective), np.inf
+        diagonal = matrix.diagonal().copy()
+        with suppress(np.linalg.LinAlgError):
+            factor = cholesky(matrix)
+            condition = float((diagonal / factor.upper.diagonal() ** 2).max())
+        del matrix
+        if not condition <= limit:
+            factor, condition = Triangular.of(hessian.triangle(objective)), CONDITION
+        diagonal = diagonal.reshape(hessian.rank, -1)
+        return cls(hessian, factor, diagonal, np.arange(objective.n), condition)
+
+    @classmethod
+    def rough(cls, objective: Objective, hessian: Hessian, count: int) -> Self:
+        """The `count` largest terms, and the diagonal of all the others."""
+        data = hessian.diagonal(objective)
+        classes, penalty = objective.width, objective.penalty.T
+        count = min(count, 4 * KEPT // (classes * objective.size))
+        rest, roots = data[:classes], np.empty((0, classes * objective.size))
+        if count:
+            drawn = hessian.sampled(objective, data, 1.0).scores
+            assert drawn is not None
+            best = []
+            for terms in hessian.terms():
+                share = terms.weight * (
+                    drawn[terms.row, terms.first] + drawn[terms.row, terms.second]
+                )
+                top = np.argsort(-share)[:count]
+                best.append((terms.only(top), share[top]))
+            top = np.argsort(-np.concatenate([share for _, share in best]))[:count]
+            terms = _joined([terms for terms, _ in best]).only(top)
+            roots = terms.roots(objective.design(terms.row), classes)
+            # The floor stands in for the penalty that a free intercept lacks.
+            rest = np.maximum(rest - (roots * roots).sum(axis=0).reshape(rest.shape), 1e-8 * rest)
+        units, size = np.sqrt(rest + penalty), hessian.rank * objective.size
+        spectrum = Spectrum.of(roots / units.ravel()) if count else Spectrum(np.empty(0), roots.T)
+        factor = Scaled(LowRank(spectrum, 1.0), units, size)
+        return cls(hessian, factor, data[:-1] + penalty, np.arange(objective.n))
+
+    def without(self, gone: Objective, ranks: Array, budget: float) -> Self | None:
+        """Less the terms of these rows; None if that would lose digits or take too long."""
+        hessian, size, factor = self.hessian, self.diagonal.size, self.factor
+        if self.condition >= CONDITION or len(ranks) > 2 * size:
+            return None
+        rows = self.places[ranks]
+        terms = _joined(list(hessian.terms(rows)))
+        count = len(terms.row) + (factor.columns.shape[1] if isinstance(factor, Woodbury) else 0)
+        if count > 2 * size or 2 * PRODUCT * len(terms.row) * (size + count) ** 2 > budget:
+            return None
+        if len(terms.row):
+            roots = terms.roots(gone.design(np.searchsorted(rows, terms.row)), hessian.rank)
+            try:
+                factor = Woodbury.remove(factor, roots, np.zeros((len(roots), 1)))[0]
+            except np.linalg.LinAlgError:
+                return None
+            if not np.square(factor.columns).sum() * self.condition <= CONDITION:
+                return None
+        return replace(self, factor=factor, places=np.delete(self.places, ranks))
+
+    def solve(self, gradient: Array) -> Array:
+        """For a gradient in the shape of θ."""
+        right = self.hessian.reduced(gradient[..., None])
+        return self.hessian.expanded(self.factor.solve(right))[..., 0]
+
+    def decrement(self, gradient: Array) -> float:
+        """gᵀH⁻¹g: the squares of a Newton step's logits, summed with their curvatures."""
+        white = self.factor.whiten(self.hessian.reduced(gradient[..., None]).T)
+        return float(np.vdot(white, white))
+
+    def doubt(self, objective: Objective, probabilities: Array) -> float:
+        """About the most by which the factor overstates the curvature at these probabilities."""
+        before = self.hessian.probabilities
+        before = before if len(before) == len(self.places) else before.take(self.places, axis=0)
+        return float((before / probabilities[:, self.hessian.order])[objective.counted].max())
+
+    def iterated(self, objective: Objective, gradient: Array, residual: float = np.inf) -> Array:
+        """`solve` by conjugate gradients: roughly, or until about this much is left of it."""
+        hessian, units = self.hessian, np.sqrt(self.diagonal).ravel()
+        right = hessian.reduced(gradient[..., None])[:, 0] / units
+        step = krylov.solve(
+            lambda v: hessian.times(objective, v / units) / units,
+            right,
+            lambda v: units * self.factor.solve((units * v)[:, None])[:, 0],
+            min(max(residual / (units.max() * np.linalg.norm(right) + 1e-300), 1e-13), 0.03),
+        )
+        return hessian.expanded((step / units)[:, None])[..., 0]
+
+    def noise(self, objective: Objective, point: Point) -> tuple[Array, float]:
+        """A step that the rounding of the gradient's sums could cause, and a limit on the norm of
+        all its rounding."""
+        hessian, spread = self.hessian, np.sqrt(self.diagonal)
+        force = np.abs(objective.residual(point.logits)).sum(axis=0)
+        force = force if objective.width == 1 else force[hessian.order]
+        sums = EPS * spread * (force / np.sqrt(hessian.variances.sum(axis=0)))[:-1, None]
+        logits = np.linalg.norm(spread) * (spread @ np.abs(point.theta)).max()
+        limit = 8 * float(np.linalg.norm(sums) + EPS * logits)
+        right = sums.reshape(-1, 1) * gaussian(sums.size, 3)
+        right *= compensated.GAIN if objective.precise else 1.0
+        # A rough factor may miss a direction that only the penalty holds.
+        steps = right / objective.alpha if self.condition == np.inf else self.factor.solve(right)
+        return hessian.expanded(steps[:, [norms(steps).argmax()]])[..., 0], limit
+
+
+@dataclass(frozen=True, eq=False)
+class Whole(Factor):
+    """An `Inverse` over θ.ravel() in the caller's coordinates.
+
+    A shift common to all classes has only the curvature `common` of the penalty, one a feature.
+    """
+
+    inverse: Inverse
+    frame: Frame
+    common: Array
+
+    def whiten(self, rows: Array) -> Array:
+        hessian = self.inverse.hessian
+        columns = rows.T.reshape(len(self.common), -1, len(rows))
+        sums, width = columns.sum(axis=1), columns.shape[1]
+        if self.frame.x_shift is not None:
+            columns = columns - np.r_[0.0, self.frame.x_shift][:, None, None] * columns[0]
+        if width == 1:
+            return self.inverse.factor.whiten(columns[:, 0].T)
+        white = self.inverse.factor.whiten(hessian.reduced(columns - columns.mean(1)[:, None]).T)
+        return np.concatenate([white, sums.T / np.sqrt(width * self.common)], axis=1)
+
+    def unwhiten(self, columns: Array) -> Array:
+        hessian, p = self.inverse.hessian, len(self.common)
+        own = columns if hessian.rank == 1 else columns[:-p]
+        steps = hessian.expanded(self.inverse.factor.unwhiten(own))
+        steps = self.frame.unshifted(steps.reshape(p, -1)).reshape(steps.shape)
+        if hessian.rank > 1:
+            steps += (columns[-p:] / np.sqrt(steps.shape[1] * self.common)[:, None])[:, None]
+        return steps.reshape(-1, columns.shape[1])

@@ -1,0 +1,156 @@
+"""The objective of a logistic model, and the passes over the rows that give its gradient."""
+
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from leverage.data.rows import Rows
+from leverage.linalg import compensated
+from leverage.linalg.arrays import Array
+from leverage.linalg.problem import CACHED, Block, Frame, Problem
+from leverage.models.losses import Sigmoid, Softmax
+
+KEPT = 2**20
+"""Entries up to which the rows are read once and kept as one block."""
+OFFSET = 16
+"""How many times its spread a feature may lie from zero before it is shifted."""
+
+
+def frame_for(rows: Rows, lead: int, free: bool, before: Frame | None = None) -> Frame:
+    """The earlier frame or none if that will do, since a shift costs a copy in every pass.
+
+    Only a free intercept can take up a shift without changing the penalty.
+    """
+    if not free:
+        return before or Frame(lead)
+    x = rows.sample().x
+    middle, spread = x[len(x) // 2], x[-1 - len(x) // 8] - x[len(x) // 8]
+    for frame in filter(None, (before, Frame(1))):
+        if (np.abs(frame.centre(middle)) <= OFFSET * spread).all():
+            return frame
+    return Frame(1, np.where(np.abs(middle) <= OFFSET * spread, 0.0, middle))
+
+
+def centred(theta: Array) -> Array:
+    """θ with a sum of zero over the classes, if each has a logit."""
+    width = theta.shape[1]
+    return theta if width == 1 else theta - theta.sum(axis=1, keepdims=True) / width
+
+
+class Runs(Rows):
+    """Rows whose blocks end at each forgotten row, so that none is a copy."""
+
+    def _spans(self, rows: int) -> Iterator[Array | slice]:
+        edges = [-1, *self.marked.tolist(), len(self.store.x)]
+        for hole, stop in pairwise(edges):
+            yield from (slice(top, min(top + rows, stop)) for top in range(hole + 1, stop, rows))
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """Parameters in the frame, with the logits of all rows and the gradient."""
+
+    theta: Array
+    logits: Array
+    gradient: Array
+
+    @property
+    def place(self) -> tuple[Array, Array]:
+        return self.theta, self.logits
+
+    @cached_property
+    def probabilities(self) -> Array:
+        """A column for each class, kept above zero so that ratios exist."""
+        loss = Sigmoid() if self.theta.shape[1] == 1 else Softmax()
+        return np.asarray(np.maximum(loss.probabilities(self.logits), 1e-290))
+
+
+class Objective:
+    """Σ wᵢ ℓᵢ + alpha‖θ‖²/2 for the length of one call, in which X is checked once.
+
+    Attributes:
+        precise: Whether gradients are summed with about 40 extra bits.
+    """
+
+    def __init__(self, rows: Rows, alpha: float, frame: Frame, free: bool, width: int) -> None:
+        self.rows, self.alpha, self.frame, self.width = rows, alpha, frame, width
+        self.n, self.size = len(rows), frame.lead + rows.shape[1]
+        self.loss = Sigmoid() if width == 1 else Softmax()
+        self.targets, weights = rows.targets()
+        self.weights = np.ones((self.n, 1)) if weights is None else weights[:, None]
+        self.counted = slice(None) if weights is None else weights > 0
+        self.penalty = np.full((self.size, 1), alpha)
+        self.penalty[: int(free)] = 0.0
+        self.free, self.precise = free, False
+        self._kept = frame.centre(rows.dense().x) if self.n * self.size <= KEPT else None
+
+    def trust(self) -> None:
+        """Stop checking X, on a store of our own so that no other reader is affected."""
+        rows, store = self.rows, copy(self.rows.store)
+        store.watched = False
+        long = rows.others and self.n * self.size > CACHED // 8 * len(rows.marked)
+        self.rows = (Runs if long else Rows)(store, rows.marked, rows.others, rows.weighty)
+
+    def blocks(self, entries: int = CACHED // 2) -> Iterator[tuple[slice, Array]]:
+        """The centred inputs, with their places among the rows."""
+        if self._kept is not None:
+            yield slice(None), self._kept
+            return
+        start = 0
+        for block in self.rows.blocks(max(entries // self.size, 16)):
+            x = self.frame.centre(block.x)
+            yield slice(start, start := start + x.shape[0]), x
+        self.trust()
+
+    def design(self, ranks: Array) -> Array:
+        """The design rows that stand at these places."""
+        if self._kept is not None:
+            return Frame(self.frame.lead).design(self._kept[ranks])
+        return self.frame.design(self.rows.take(ranks).x)
+
+    def residual(self, logits: Array, rows: slice = slice(None)) -> Array:
+        """w · δ."""
+        return np.asarray(self.weights[rows] * self.loss.gradient(logits, self.targets[rows]))
+
+    def value(self, theta: Array, logits: Array) -> float:
+        losses = self.weights[:, 0] @ self.loss.value(logits, self.targets)
+        return float(losses + np.vdot(theta, self.penalty * theta) / 2)
+
+    def at(self, theta: Array) -> Point:
+        """One pass: each block gives its logits and its gradient while it is in the cache."""
+        if self.precise:
+            return self._precisely_at(theta)
+        logits, gradient = np.empty((self.n, self.width)), self.penalty * theta
+        for rows, x in self.blocks():
+            logits[rows] = z = self.frame.times(x, theta)
+            gradient += self.frame.transposed_times(x, self.residual(z, rows))
+        return Point(theta, logits, gradient)
+
+    def _precisely_at(self, theta: Array) -> Point:
+        problem, start = Problem(self.rows, self.alpha, self.frame), 0
+        logits, high, low = np.empty((self.n, self.width)), self.penalty * theta, np.zeros(())
+        for x, y, _ in self.rows.blocks(max(CACHED // 2 // self.size, 8)):
+            rows = slice(start, start := start + len(y))
+            zeros = np.zeros((len(y), self.width))
+            logits[rows], design = problem.precise_residual(Block(x, zeros, None), -theta)
+            parts = [self.residual(logits[rows], rows)]
+            if self.width > 1:
+                # A row's δ must sum to exactly zero, or rounding moves whole groups of classes.
+                excess = sum(compensated.total(parts[0].T))
+                parts.append(np.where(y == np.arange(self.width), -np.c_[excess], 0.0))
+            terms = [term for part in parts for term in design.transposed_times(part)]
+            high, error = compensated.total([high, *terms])
+            low = low + error
+        return Point(theta, logits, high + low)
+
+    def cold(self) -> Array:
+        """The best parameters that ignore X."""
+        theta = np.zeros((self.size, self.width))
+        if self.free:
+            logs = np.log(np.bincount(self.targets[:, 0], self.weights[:, 0]))
+            theta[0] = logs[1] - logs[0] if self.width == 1 else logs
+        return centred(theta)

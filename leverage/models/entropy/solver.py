@@ -1,0 +1,228 @@
+"""Minimise a logistic objective by quasi-Newton steps, steered by a factor of the Hessian.
+
+A new factor is built once the passes since the last have cost as much as it would. So a small
+problem takes Newton steps, a large one starts on the diagonal, and a deletion seldom builds any.
+Where the Hessian is too large to factor, conjugate gradients give Newton's steps.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from leverage.errors import PrecisionError
+from leverage.linalg.arrays import EPS, Array
+from leverage.linalg.problem import Frame
+from leverage.linalg.secant import Secants, flatten
+from leverage.models.entropy import inverse as inverses
+from leverage.models.entropy.hessian import Hessian
+from leverage.models.entropy.inverse import Inverse
+from leverage.models.entropy.objective import Objective, Point, centred
+
+PROMISE = 1e-8
+"""The largest error of a result; see `Search.error`."""
+TOLERANCE = PROMISE / 2
+STEPS = 1000
+COARSE, FINE = 8.0, 128.0
+"""Terms a parameter in the first factor of a fit, and in the one that it keeps."""
+CHEAP = 4
+"""The passes that a factor may cost and still be built without hesitation."""
+NEAR = 1.1
+"""The factor by which a step may change a probability and still see a constant curvature."""
+
+
+@dataclass(frozen=True, eq=False)
+class Minimum:
+    """Where a search ended.
+
+    Attributes:
+        distance: An estimate of the distance of θ from the minimiser.
+        rounding: The most that rounding should have hidden of the gradient's norm.
+    """
+
+    frame: Frame
+    point: Point
+    inverse: Inverse
+    distance: float
+    rounding: float
+
+
+def _norm(a: Array) -> float:
+    return float(np.vdot(a, a)) ** 0.5
+
+
+class Search:
+    """One minimisation.
+
+    Attributes:
+        informed: Whether steps come from more than the Hessian's diagonal.
+        moved: The largest factor by which the last step changed a probability.
+        strayed: The product of those factors over the steps that `secants` remembers.
+        age: Passes since the last factor; `spent` is the whole cost so far, in passes.
+    """
+
+    inverse: Inverse
+
+    def __init__(self, objective: Objective, start: Point, inverse: Inverse | None) -> None:
+        self.objective, self.here = objective, start
+        self.dense, self.informed = inverses.factorable(objective), inverse is not None
+        self.times = COARSE if inverse is None else FINE
+        self.moved, self.strayed, self.age, self.spent = np.inf, 1.0, 0, 0.0
+        self.best, self.stalls = np.inf, 0
+        if inverse is None and self.price() < CHEAP:
+            self.rebuild()
+        else:
+            self.inverse = inverse or Inverse.rough(objective, Hessian.at(objective, start), 0)
+            self.secants = Secants(self.inverse.solve, rescale=inverse is None)
+
+    def price(self) -> float:
+        """What a new factor costs, in passes."""
+        if not self.dense:
+            return 0.0 if self.informed else 10.0
+        cost = min(inverses.factor_costs(self.objective, self.times))
+        return cost / inverses.pass_cost(self.objective)
+
+    def rebuild(self) -> None:
+        objective, self.spent = self.objective, self.spent + self.price()
+        hessian = Hessian.at(objective, self.here)
+        self.secants = Secants(lambda gradient: self.inverse.iterated(objective, gradient))
+        vars(self).pop("inverse", None)  # so that two large factors are not held at once
+        if self.dense:
+            self.inverse = Inverse.factored(objective, hessian, self.times)
+            self.secants, self.times = Secants(self.inverse.solve), 4 * self.times
+        else:
+            self.inverse = Inverse.rough(objective, hessian, 256)
+        self.age, self.strayed, self.informed = 0, 1.0, True
+
+    def run(self, keep: bool) -> Minimum:
+        """With `keep`, end on a fine, fresh factor, if that costs no more than the search has."""
+        for _ in range(STEPS):
+            near = self.moved < NEAR
+            if near and self.strayed > 100 and self.informed:
+                self.secants.pairs.clear()  # they saw another curvature
+                self.strayed = 1.0
+            step = self.secants.step(self.here.gradient)
+            error = self.error(step) if near else np.inf
+            progress = error < 0.7 * self.best or not near
+            self.best, self.stalls = (error, 0) if progress else (self.best, self.stalls + 1)
+            stalled = self.stalls >= (4 if self.price() < CHEAP else 12)
+            if error <= TOLERANCE or stalled:
+                if isinstance(verdict := self.judge(step, stalled), Minimum):
+                    return verdict
+                if verdict is None:
+                    self.best, self.stalls = np.inf, 0
+                    continue
+                step = verdict
+            elif keep and error < 1e-3 and self.dense and self.price() >= CHEAP:
+                keep, self.times = False, max(self.times, FINE)
+                if self.price() < 2 * self.spent:
+                    self.rebuild()
+                    continue
+            self.advance(step)
+            if self.age >= self.price() and (self.moved > 1.01 or self.age >= 3 or not self.dense):
+                self.rebuild()
+        raise self.failure(f"it did not settle in {STEPS} steps")
+
+    def error(self, step: Array) -> float:
+        """The norm of a step in the caller's coordinates, or relative to the coefficients if they
+        are smaller than 1. An entry past 10,000 counts in proportion to itself."""
+        frame = self.objective.frame
+        theta, step = frame.unshifted(self.here.theta), frame.unshifted(step)
+        relative = _norm(step[frame.lead :]) / (_norm(theta[frame.lead :]) + 1e-300)
+        return max(_norm(step / np.maximum(1e-4 * np.abs(theta), 1.0)), relative)
+
+    def judge(self, step: Array, stalled: bool) -> Minimum | Array | None:
+        """When steps are small or stop shrinking: the result, or a step that is still needed, or
+        None after sharpening the factor or the gradient."""
+        objective, here, inverse = self.objective, self.here, self.inverse
+        doubt = inverse.doubt(objective, here.probabilities)
+        rough = doubt > 2 or inverse.hessian.scores is not None
+        if not self.informed or doubt > 100 or (stalled and rough):
+            self.rebuild()
+            return None
+        if not self.dense:
+            newton = -inverse.iterated(objective, here.gradient, objective.alpha * TOLERANCE / 10)
+        else:
+            newton = -inverse.solve(here.gradient) if self.secants.pairs else step
+        # While one huge row holds most of the curvature, steps are tiny but move its logit by 1.
+        crawling = doubt * (self.moved - 1) > 0.5
+        if not stalled and (crawling or doubt * self.error(newton) > TOLERANCE):
+            return step if 10 * self.error(step) > self.error(newton) else newton
+        noise, rounding = inverse.noise(objective, here)
+        if not objective.precise and (stalled or self.error(noise) > TOLERANCE):
+            objective.precise = True
+            self.here = objective.at(here.theta)
+            self.secants.pairs.clear()
+            return None
+        frame = objective.frame
+        theta = frame.unshifted(here.theta)
+        distance = _norm(frame.unshifted(newton)) + _norm(frame.unshifted(noise))
+        if not distance <= 2 * PROMISE * max(_norm(theta), 1.0):
+            raise self.failure(f"rounding leaves an error of about {distance:.0e}")
+        if not inverse.decrement(here.gradient) <= 1e-4 * inverse.hessian.variances.sum():
+            raise self.failure("a change in their last digit moves the logits too far")
+        return Minimum(frame, here, inverse, distance + EPS * (1 + _norm(theta)), rounding)
+
+    def advance(self, step: Array) -> None:
+        """Take the step, or a multiple that the logits along it show to be better."""
+        objective, here = self.objective, self.here
+        ahead = objective.at(centred(here.theta + step))
+        if not np.isfinite(ahead.gradient.sum() + ahead.logits.sum()):
+            raise self.failure("a step left the range of float64")
+        self.moved = self._moved(ahead)
+        if (length := self._length(step, ahead)) != 1:
+            ahead = objective.at(centred(here.theta + length * step))
+            self.moved, self.age = max(self.moved, self._moved(ahead)), self.age + 1
+            if (np.abs(length * step) <= EPS * np.abs(here.theta)).all():
+                self.moved = 1.0  # no step is possible, which counts as a stall
+        self.secants.learn(centred(ahead.theta - here.theta), ahead.gradient - here.gradient)
+        self.here, self.age, self.spent = ahead, self.age + 1, self.spent + 1
+        self.strayed *= self.moved
+
+    def _moved(self, ahead: Point) -> float:
+        ratios = (self.here.probabilities / ahead.probabilities)[self.objective.counted]
+        return float(max(ratios.max(), 1 / ratios.min()))
+
+    def _length(self, step: Array, ahead: Point) -> float:
+        objective, here = self.objective, self.here
+        start, end = -float(np.vdot(here.gradient, step)), np.vdot(ahead.gradient, step)
+        flat = -start * (0.25 if self.informed else 0.9) <= end <= 0
+        if start <= 0:  # only rounding can point a step uphill
+            return float(self.moved < NEAR)
+        if flat or (self.moved < NEAR and abs(end) <= 0.9 * start):
+            return 1.0
+        # Past the minimum a small slope proves nothing, as the loss of a lost row rises linearly.
+        if end > 0 and objective.value(*ahead.place) < objective.value(*here.place) - start / 4:
+            return 1.0
+        change, first = ahead.logits - here.logits, objective.residual(here.logits)
+        if (np.abs(change) <= 1e-12 * (1 + np.abs(here.logits))).all():
+            return 1.0  # the logits moved by little more than their rounding
+        bend = np.vdot(objective.penalty * step, step)
+
+        def slope(t: float) -> float:
+            grown = objective.residual(here.logits + t * change) - first
+            return float(np.vdot(grown, change) + t * bend - start)
+
+        return flatten(slope, start / 8)
+
+    def failure(self, cause: str) -> PrecisionError:
+        objective = self.objective
+        sizes = np.abs(self.here.logits).max(axis=1) * (objective.weights[:, 0] > 0)
+        remedy = "Raise alpha, scale the features alike, or drop redundant features."
+        if sizes.max() > 1e9:
+            row = objective.rows.ids[sizes.argmax()]
+            remedy = f"Row {row} has a logit of {sizes.max():.0e}: drop or correct that outlier."
+        return PrecisionError(
+            f"At alpha={objective.alpha:g}, float64 cannot give the logistic coefficients to "
+            f"{PROMISE:g}: {cause}. {remedy}"
+        )
+
+
+def minimise(objective: Objective, start: Array | Point, inverse: Inverse | None = None) -> Minimum:
+    """The minimum from these parameters, or from a point whose factor is known."""
+    with np.errstate(all="ignore"):
+        point = start if isinstance(start, Point) else objective.at(start)
+        search = Search(objective, point, inverse)
+        try:
+            return search.run(keep=inverse is None)
+        except np.linalg.LinAlgError as error:
+            raise search.failure(f"the curvature is too ill-conditioned ({error})") from error
