@@ -176,7 +176,7 @@ class Logistic(Linear):
         x, weights = np.abs(self._rows.sample().x), self._rows.targets()[1]
         weight = 1.0 if weights is None else float(weights.mean())
         sizes = np.r_[np.ones(self._lead), np.maximum(x[len(x) // 8], x[-1 - len(x) // 8])]
-        out = np.maximum(self.alpha, 1e-6 * weight * sizes**2)
+        out: Array = np.maximum(self.alpha, 1e-6 * weight * sizes**2)
         out[: int(self._free)] = weight
         return out
 
@@ -184,7 +184,7 @@ class Logistic(Linear):
         penalty = np.full((len(theta), 1), self.alpha)
         penalty[: int(self._free)] = 0.0
         if self._flat:
-            return penalty * theta
+            return np.asarray(penalty * theta)
         # The second term is zero at every minimiser, whose classes sum to zero.
         extra = self._common[:, None] - penalty
         return np.asarray(penalty * theta + extra * theta.mean(axis=1, keepdims=True))

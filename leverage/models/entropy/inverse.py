@@ -210,7 +210,7 @@ class Whole(Factor):
 
     def whiten(self, rows: Array) -> Array:
         hessian = self.inverse.hessian
-        columns = rows.T.reshape(len(self.common), -1, len(rows))
+        columns: Array = rows.T.reshape(len(self.common), -1, len(rows))
         sums, width = columns.sum(axis=1), columns.shape[1]
         if self.frame.x_shift is not None:
             columns = columns - np.r_[0.0, self.frame.x_shift][:, None, None] * columns[0]

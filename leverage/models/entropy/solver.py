@@ -6,6 +6,7 @@ Where the Hessian is too large to factor, conjugate gradients give Newton's step
 """
 
 from dataclasses import dataclass
+from math import sqrt
 
 import numpy as np
 
@@ -47,7 +48,7 @@ class Minimum:
 
 
 def _norm(a: Array) -> float:
-    return float(np.vdot(a, a)) ** 0.5
+    return sqrt(np.vdot(a, a))
 
 
 class Search:
@@ -56,6 +57,7 @@ class Search:
     Attributes:
         informed: Whether steps come from more than the Hessian's diagonal.
         moved: The largest factor by which the last step changed a probability.
+        plain: Whether that step came from the present factor alone.
         strayed: The product of those factors over the steps that `secants` remembers.
         age: Passes since the last factor; `spent` is the whole cost so far, in passes.
     """
@@ -67,7 +69,7 @@ class Search:
         self.dense, self.informed = inverses.factorable(objective), inverse is not None
         self.times = COARSE if inverse is None else FINE
         self.moved, self.strayed, self.age, self.spent = np.inf, 1.0, 0, 0.0
-        self.best, self.stalls = np.inf, 0
+        self.best, self.stalls, self.plain = np.inf, 0, False
         if inverse is None and self.price() < CHEAP:
             self.rebuild()
         else:
@@ -91,7 +93,7 @@ class Search:
             self.secants, self.times = Secants(self.inverse.solve), 4 * self.times
         else:
             self.inverse = Inverse.rough(objective, hessian, 256)
-        self.age, self.strayed, self.informed = 0, 1.0, True
+        self.age, self.strayed, self.informed, self.plain = 0, 1.0, True, False
 
     def run(self, keep: bool) -> Minimum:
         """With `keep`, end on a fine, fresh factor, if that costs no more than the search has."""
@@ -109,7 +111,6 @@ class Search:
                 if isinstance(verdict := self.judge(step, stalled), Minimum):
                     return verdict
                 if verdict is None:
-                    self.best, self.stalls = np.inf, 0
                     continue
                 step = verdict
             elif keep and error < 1e-3 and self.dense and self.price() >= CHEAP:
@@ -132,37 +133,44 @@ class Search:
 
     def judge(self, step: Array, stalled: bool) -> Minimum | Array | None:
         """When steps are small or stop shrinking: the result, or a step that is still needed, or
-        None after sharpening the factor or the gradient."""
+        None after sharpening the factor, the gradient or the evidence."""
         objective, here, inverse = self.objective, self.here, self.inverse
         doubt = inverse.doubt(objective, here.probabilities)
         rough = doubt > 2 or inverse.hessian.scores is not None
         if not self.informed or doubt > 100 or (stalled and rough):
             self.rebuild()
+            self.best, self.stalls = np.inf, 0
             return None
         if not self.dense:
             newton = -inverse.iterated(objective, here.gradient, objective.alpha * TOLERANCE / 10)
         else:
             newton = -inverse.solve(here.gradient) if self.secants.pairs else step
-        # While one huge row holds most of the curvature, steps are tiny but move its logit by 1.
-        crawling = doubt * (self.moved - 1) > 0.5
-        if not stalled and (crawling or doubt * self.error(newton) > TOLERANCE):
+        if not stalled and doubt * self.error(newton) > TOLERANCE:
             return step if 10 * self.error(step) > self.error(newton) else newton
+        # While one huge row holds most of the curvature, steps are tiny but move its logit by 1.
+        # Only a row with less curvature than the decrement can do so, and a plain step shows it.
+        decrement = inverse.decrement(here.gradient)
+        least = (objective.weights * here.probabilities)[objective.counted].min()
+        if least < 10 * doubt * decrement and not (self.plain and doubt * (self.moved - 1) < 0.5):
+            self.advance(newton, plain=True)
+            return None
         noise, rounding = inverse.noise(objective, here)
         if not objective.precise and (stalled or self.error(noise) > TOLERANCE):
             objective.precise = True
             self.here = objective.at(here.theta)
             self.secants.pairs.clear()
+            self.best, self.stalls = np.inf, 0
             return None
         frame = objective.frame
         theta = frame.unshifted(here.theta)
         distance = _norm(frame.unshifted(newton)) + _norm(frame.unshifted(noise))
         if not distance <= 2 * PROMISE * max(_norm(theta), 1.0):
             raise self.failure(f"rounding leaves an error of about {distance:.0e}")
-        if not inverse.decrement(here.gradient) <= 1e-4 * inverse.hessian.variances.sum():
+        if not decrement <= 1e-4 * inverse.hessian.variances.sum():
             raise self.failure("a change in their last digit moves the logits too far")
         return Minimum(frame, here, inverse, distance + EPS * (1 + _norm(theta)), rounding)
 
-    def advance(self, step: Array) -> None:
+    def advance(self, step: Array, plain: bool = False) -> None:
         """Take the step, or a multiple that the logits along it show to be better."""
         objective, here = self.objective, self.here
         ahead = objective.at(centred(here.theta + step))
@@ -176,7 +184,7 @@ class Search:
                 self.moved = 1.0  # no step is possible, which counts as a stall
         self.secants.learn(centred(ahead.theta - here.theta), ahead.gradient - here.gradient)
         self.here, self.age, self.spent = ahead, self.age + 1, self.spent + 1
-        self.strayed *= self.moved
+        self.strayed, self.plain = self.strayed * self.moved, plain
 
     def _moved(self, ahead: Point) -> float:
         ratios = (self.here.probabilities / ahead.probabilities)[self.objective.counted]
