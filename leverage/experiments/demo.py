@@ -1,5 +1,6 @@
 """Forget some digits from a ridge classifier, forecast unlearning methods, and audit them."""
 
+import os
 import sys
 from argparse import ArgumentParser
 from pathlib import Path
@@ -24,6 +25,15 @@ ALPHA, TRAINING_ROWS, DIGIT, FORGOTTEN = 1.0, 1400, 3, 100
 
 def options(parser: ArgumentParser) -> None:
     parser.add_argument("--out", help="folder for the figure and the page (default: leverage-demo)")
+
+
+def _show(text: str) -> None:
+    """Print, even if a path does not fit the console's encoding or the reader has gone."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # or the flush at exit would fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def run(out: str | Path = "leverage-demo") -> Report:
@@ -75,6 +85,5 @@ forget loss rises, which looks like forgetting, but the gap from retraining grow
 3. {report}
 
 Wrote {folder / "demo.png"}, {folder / "audit.html"} and {folder / "audit.json"}."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # the path may not fit the console
-    print(story.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    _show(story)
     return report

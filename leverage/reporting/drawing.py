@@ -123,7 +123,6 @@ def bars(ax: Any, groups: Sequence[Group], limits: Mapping[str, float | None]) -
     values, places = np.array([group.values for group in groups]), np.arange(len(groups))
     height, marked = 0.8 / len(limits), False
     largest = values[np.isfinite(values)].max(initial=0.0) or 1.0
-    halo = matplotlib("patheffects").withStroke(linewidth=3, foreground=ax.get_facecolor())
     for index, (rows, limit) in enumerate(limits.items()):
         at, column = places + (index + 0.5) * height - 0.4, values[:, index]
         drawn = np.nan_to_num(column, posinf=1.08 * largest)
@@ -131,11 +130,13 @@ def bars(ax: Any, groups: Sequence[Group], limits: Mapping[str, float | None]) -
         for place in np.flatnonzero(np.isinf(column)):
             boxes[place].set(hatch="///", edgecolor="white", linewidth=0)
         shown = ["" if np.isnan(value) else f"{value:.3g}" for value in column]
-        ax.bar_label(boxes, shown, padding=3, fontsize="x-small", path_effects=[halo])
+        texts = ax.bar_label(boxes, shown, padding=3, fontsize="x-small")
         if limit is not None and limit <= 1.2 * largest:
             at = at[~np.isnan(column)]
             ax.vlines([limit] * len(at), at - height / 2, at + height / 2, "k", lw=1)
             marked = True
+            for place in np.flatnonzero((column < limit) & (column > limit - 0.2 * largest)):
+                texts[place].set_bbox({"facecolor": ax.get_facecolor(), "lw": 0, "pad": 0})
     handles = [matplotlib("patches").Patch(color=COLOURS[rows], label=rows) for rows in limits]
     if marked:
         handles += ax.plot([], [], "k|", label="limit")
