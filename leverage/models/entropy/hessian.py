@@ -75,6 +75,11 @@ class Hessian:
         """The number of classes other than the reference."""
         return len(self.order) - 1
 
+    @property
+    def width(self) -> int:
+        """The number of logits."""
+        return self.rank + (self.rank > 1)
+
     @cached_property
     def coupling(self) -> Array:
         """The penalty's matrix over the differences from the reference class."""
@@ -87,7 +92,7 @@ class Hessian:
     def reduced(self, gradients: Array) -> Array:
         """Columns (p, c, k) that sum to zero over the classes, as (rank · p, k)."""
         kept = gradients if self.rank == 1 else gradients[:, self.order[:-1]].swapaxes(0, 1)
-        return kept.reshape(-1, gradients.shape[-1])
+        return kept.reshape(self.rank * len(gradients), gradients.shape[-1])
 
     def expanded(self, steps: Array) -> Array:
         """Columns (rank · p, k) of differences, as (p, c, k) with a sum of zero over classes."""
@@ -189,7 +194,7 @@ class Hessian:
         """H @ vector, in one pass."""
         step = self.expanded(vector[:, None])[..., 0]
         out = objective.penalty * step
-        for rows, x in objective.blocks():
+        for rows, x in objective.streamed():
             moved = objective.frame.times(x, step)
             if self.rank == 1:
                 moved *= self.variances[rows, :1]

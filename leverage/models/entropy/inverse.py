@@ -210,8 +210,9 @@ class Whole(Factor):
 
     def whiten(self, rows: Array) -> Array:
         hessian = self.inverse.hessian
-        columns: Array = rows.T.reshape(len(self.common), -1, len(rows))
-        sums, width = columns.sum(axis=1), columns.shape[1]
+        width = hessian.width
+        columns: Array = rows.T.reshape(len(self.common), width, len(rows))
+        sums = columns.sum(axis=1)
         if self.frame.x_shift is not None:
             columns = columns - np.r_[0.0, self.frame.x_shift][:, None, None] * columns[0]
         if width == 1:
@@ -225,5 +226,5 @@ class Whole(Factor):
         steps = hessian.expanded(self.inverse.factor.unwhiten(own))
         steps = self.frame.unshifted(steps.reshape(p, -1)).reshape(steps.shape)
         if hessian.rank > 1:
-            steps += (columns[-p:] / np.sqrt(steps.shape[1] * self.common)[:, None])[:, None]
-        return steps.reshape(-1, columns.shape[1])
+            steps += (columns[-p:] / np.sqrt(hessian.width * self.common)[:, None])[:, None]
+        return steps.reshape(p * hessian.width, columns.shape[1])

@@ -86,14 +86,12 @@ class Objective:
         self.penalty = np.full((self.size, 1), alpha)
         self.penalty[: int(free)] = 0.0
         self.free, self.precise = free, False
+        runs = rows.others and self.n * self.size > CACHED // 8 * len(rows.marked)
+        self._source = (Runs if runs else Rows)(**vars(rows) | {"store": copy(rows.store)})
+        # Blocks that are copies must fit the inner cache; views gain more from BLAS threads.
+        views = runs and frame.x_shift is None and rows.store.x.dtype == np.float64
+        self._entries = KEPT if views else CACHED // 2
         self._kept = frame.centre(rows.dense().x) if self.n * self.size <= KEPT else None
-
-    def trust(self) -> None:
-        """Stop checking X, on a store of our own so that no other reader is affected."""
-        rows, store = self.rows, copy(self.rows.store)
-        store.watched = False
-        long = rows.others and self.n * self.size > CACHED // 8 * len(rows.marked)
-        self.rows = (Runs if long else Rows)(store, rows.marked, rows.others, rows.weighty)
 
     def blocks(self, entries: int = CACHED // 2) -> Iterator[tuple[slice, Array]]:
         """The centred inputs, with their places among the rows."""
@@ -101,16 +99,21 @@ class Objective:
             yield slice(None), self._kept
             return
         start = 0
-        for block in self.rows.blocks(max(entries // self.size, 16)):
+        for block in self._source.blocks(max(entries // self.size, 16)):
             x = self.frame.centre(block.x)
             yield slice(start, start := start + x.shape[0]), x
-        self.trust()
+        # All rows have passed their check. The store is our own, so no other reader is affected.
+        self._source.store.watched = False
+
+    def streamed(self) -> Iterator[tuple[slice, Array]]:
+        """`blocks` for a pass that only multiplies them."""
+        return self.blocks(self._entries)
 
     def design(self, ranks: Array) -> Array:
         """The design rows that stand at these places."""
         if self._kept is not None:
             return Frame(self.frame.lead).design(self._kept[ranks])
-        return self.frame.design(self.rows.take(ranks).x)
+        return self.frame.design(self._source.take(ranks).x)
 
     def residual(self, logits: Array, rows: slice = slice(None)) -> Array:
         """w · δ."""
@@ -125,7 +128,7 @@ class Objective:
         if self.precise:
             return self._precisely_at(theta)
         logits, gradient = np.empty((self.n, self.width)), self.penalty * theta
-        for rows, x in self.blocks():
+        for rows, x in self.streamed():
             logits[rows] = z = self.frame.times(x, theta)
             gradient += self.frame.transposed_times(x, self.residual(z, rows))
         return Point(theta, logits, gradient)
@@ -133,7 +136,7 @@ class Objective:
     def _precisely_at(self, theta: Array) -> Point:
         problem, start = Problem(self.rows, self.alpha, self.frame), 0
         logits, high, low = np.empty((self.n, self.width)), self.penalty * theta, np.zeros(())
-        for x, y, _ in self.rows.blocks(max(CACHED // 2 // self.size, 8)):
+        for x, y, _ in self._source.blocks(max(CACHED // 2 // self.size, 8)):
             rows = slice(start, start := start + len(y))
             zeros = np.zeros((len(y), self.width))
             logits[rows], design = problem.precise_residual(Block(x, zeros, None), -theta)
