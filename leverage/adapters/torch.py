@@ -1,6 +1,8 @@
 """Any PyTorch module as a model. PyTorch is imported on first use."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import cache
 from math import prod
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -69,6 +71,11 @@ class TorchModel(Model):
         out[self._function.free :] = 0.0
         return out
 
+    def _threads(self) -> AbstractContextManager[Any]:
+        # Threads that NumPy leaves spinning after a dot product slow PyTorch's down fivefold.
+        limited: AbstractContextManager[Any] = _numpy_pools().limit(limits=1)
+        return limited
+
     @property
     def _inert(self) -> int:
         return len(self._theta) - self._function.free
@@ -104,6 +111,13 @@ class TorchModel(Model):
     def _state(self) -> str:
         name = type(self._function.template).__name__
         return f"{name} with {self._function.free:,} trainable parameters, as given"
+
+
+@cache
+def _numpy_pools() -> Any:
+    return (
+        require("threadpoolctl", "torch").ThreadpoolController().select(prefix="libscipy_openblas")
+    )
 
 
 def _check_whole(x: Array, dtype: np.dtype[Any]) -> None:

@@ -4,24 +4,25 @@ import numpy as np
 
 from leverage.analysis.curvature import DENSE, Curvature, explained, flat
 from leverage.analysis.evidence import Evidence
-from leverage.analysis.local import Local, Points
+from leverage.analysis.local import Local, Points, Push
 from leverage.data.rows import Rows
 from leverage.linalg import krylov
 from leverage.linalg.arrays import Array, check_size, gaussian
 from leverage.linalg.spectrum import Spectrum
 from leverage.models.base import Model
-from leverage.models.linearised import Linearised
+from leverage.models.linearised import Batches, Linearised
 
 ESTIMATE = "a Newton estimate of retraining"
 
 
-def newton(original: Model, curvature: Curvature, gone: Linearised | None) -> tuple[Array, float]:
-    """Statement 23 from the retained curvature at θ*; retain-free if given the forget rows."""
-    if gone is None:
-        force = -curvature.rows.gradient() - original._penalise(original._theta)
-    else:
-        force = gone.gradient()
-    step, residual = curvature.solve(force)
+def newton(
+    original: Model, rest: Batches, kind: str, damping: float, gone: Linearised | None = None
+) -> tuple[Array, float]:
+    """Statement 23, and the solve's residual; retain-free if given the forget rows at θ*."""
+    # The identity is a baseline for forecasts; it would not estimate retraining.
+    kind = "ggn" if kind == "identity" else kind
+    h = Curvature(Linearised(rest, original._theta), original.n, kind, damping)
+    step, residual = h.solve(-h.leftover if gone is None else gone.gradient())
     return original._theta + step, residual
 
 
@@ -42,19 +43,30 @@ class Approximate(Local):
         self.at_retain, self.retain_rows = h.rows, h.rows.batches
         self.outputs = self.at_forget.outputs
         self.targets, self.weights = self.forget_rows.targets, self.forget_rows.weights
-        self.leftover = h.rows.gradient() + original._penalise(retrained._theta)
+        self._busy: tuple[float, Array] | None = None
+        self.leftover = h.leftover
 
     def newton(self, retain_free: bool) -> Points:
         self.check_trained("A gap for lv.Newton")
-        rows, h = Linearised(self.retain_rows, self.original._theta), self.h
-        theta, residual = newton(
-            self.original,
-            Curvature(rows, h.n, h.kind, h.damping),
-            self.at_original if retain_free else None,
-        )
+        gone = self.at_original if retain_free else None
+        theta, residual = newton(self.original, self.retain_rows, self.h.kind, self.h.damping, gone)
         return Points((theta - self.retrained._theta)[None], np.inf, np.array([residual]))
 
+    def check_push(self, push: Push) -> None:
+        inert, away = self.original._inert, self.original._theta - self.retrained._theta
+        if push.fixed is not None and inert and away[-inert:].any():
+            raise ValueError(
+                "lv.Projected keeps part of the original model, so its forecast needs a retrained "
+                "model with the same batch-norm statistics. Use split.run, or retrain with those "
+                "layers in eval mode."
+            )
+
     def busiest(self, energy: float) -> Array:
+        if self._busy is None or self._busy[0] != energy:
+            self._busy = energy, self._busiest(energy)
+        return self._busy[1]
+
+    def _busiest(self, energy: float) -> Array:
         size = self.original._theta.size
         if size <= 2 * DENSE:
             spectrum = Spectrum.of_matrix(self.at_retain.gauss_newton())
@@ -62,7 +74,7 @@ class Approximate(Local):
         times, count = flat(self.retain_curvature(), self.original._theta.shape), 16
         while True:
             check_size((size, 4 * count), "The fixed directions", "Lower energy in lv.Projected.")
-            with explained():
+            with explained(self.original):
                 spectrum = Spectrum(*krylov.leading(times, gaussian(size), count, 1e-4))
             # The trace of what is left has a small variance, so a few random probes give it.
             rest, rng = 0.0, np.random.default_rng(0)

@@ -66,6 +66,13 @@ class Check:
         linearisation_error: Over all rows, the error that a forecast with exact Hessians has too.
         curvature_error: The distance of this forecast from that one.
         optimiser_error: The distance of the given run's model from the stationary point, or None.
+
+    >>> import numpy as np, leverage as lv
+    >>> X = np.random.default_rng(0).normal(size=(40, 2))
+    >>> model = lv.mlp(X, np.sin(X[:, 0]), hidden=(2,), lam=0.01)
+    >>> split = lv.split(model, [0, 1], curvature="hessian")
+    >>> split.check(lv.GradDiff(split.rho_max / 100)).error_forget < 0.01
+    True
     """
 
     gap: Gap
@@ -85,15 +92,26 @@ class Check:
         method, origin, m = gap.method, local.retrained._theta, len(local.gone)
         if isinstance(method, Newton):
             raise TypeError("lv.Newton has no stationary point to follow. Audit its gap.model.")
+        if run is not None and repr(getattr(run, "method", None)) != repr(method):
+            got = getattr(run, "method", run)
+            raise ValueError(f"run must come from split.run({method!r}); got one of {got!r}.")
         expand, start = _objective(local, method)
         floor = 1e-7 * np.linalg.norm(gap.model._theta - origin) + 1e-12 * np.linalg.norm(origin)
-        with explained(), np.errstate(all="ignore"):
-            points, end = follow(expand, start, np.array([method.rho]), 1e-4, float(floor))
+        with explained(local.original), np.errstate(all="ignore"):
+            try:
+                points, end = follow(expand, start, np.array([method.rho]), 1e-4, float(floor))
+            except np.linalg.LinAlgError as failure:
+                raise UnstableError(
+                    f"Newton's method finds no strict minimum next to {local.reference}, so there "
+                    "is no stationary point to follow. Train the reference further. A ReLU "
+                    "network's minima lie on kinks: compare with split.run(start='retrained').",
+                    0.0,
+                ) from failure
             if end is not None:
                 raise UnstableError(
                     f"The true stationary point of {method!r} ends at rho = {end:.4g}, before the "
                     "forecast does. Check a smaller rho.",
-                    end,
+                    float(end),
                 )
             first = expand(start, method.rho)
             best = start - first.solve(first.gradient)

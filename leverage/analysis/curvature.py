@@ -21,10 +21,11 @@ DENSE = 1024
 
 
 @contextmanager
-def explained() -> Iterator[None]:
-    """Turn a solver's failure into an error that says what to do."""
+def explained(model: Model) -> Iterator[None]:
+    """Run a solver over this model's products; turn a failure into an error with a remedy."""
     try:
-        yield
+        with model._threads():
+            yield
     except krylov.NoConvergenceError as error:
         raise PrecisionError(
             f"The curvature is too ill-conditioned: {error}. Pass damping= to lv.split, raise the "
@@ -32,8 +33,9 @@ def explained() -> Iterator[None]:
         ) from error
     except np.linalg.LinAlgError as error:
         raise UnstableError(
-            "The solve met negative or zero curvature, so the retrained model is not at a strict "
-            "minimum. Train it further, or pass curvature='ggn' or damping= to lv.split.",
+            "The solve met negative or zero curvature, so the model is not at a strict minimum "
+            "of the retained loss. Pass damping= to lv.split. With curvature='hessian', you can "
+            "also train the retrained model further, or take curvature='ggn'.",
             0.0,
         ) from error
 
@@ -63,6 +65,11 @@ class Curvature:
     def _data(self) -> krylov.Operator:
         return self.rows.curvature(hessian=self.kind == "hessian")
 
+    @cached_property
+    def leftover(self) -> Array:
+        """n∇R, which is 0 at a true minimum."""
+        return np.asarray(self.rows.gradient() + self.rows.model._penalise(self.rows.theta))
+
     def _added(self, step: Array) -> Array:
         model = self.rows.model
         out = np.asarray(model._penalise(step) + self.n * self.damping * step)
@@ -79,14 +86,20 @@ class Curvature:
     @cached_property
     def factor(self) -> Factor | None:
         """From the smaller of parameter and output space; None if both are large."""
-        theta = self.rows.theta
-        outputs = len(self.rows.batches.rows) * self.rows.model._width
+        theta, model = self.rows.theta, self.rows.model
+        outputs = len(self.rows.batches.rows) * model._width
         if self.kind == "identity":
             nothing = Spectrum(np.empty(0), np.empty((theta.size, 0)))
             return LowRank(nothing, self.n * (1 + self.damping))
         if self.fitted and not self.damping and (known := self.fitted._inverse()):
             return known
         shift = self._added(np.ones(theta.shape)).ravel()
+        if self.kind == "ggn" and not (model.alpha or self.damping) and outputs < theta.size:
+            raise PrecisionError(
+                f"Without a penalty, {outputs:,} retained outputs leave the curvature of "
+                f"{theta.size:,} parameters singular. Fit with a penalty, or pass damping= to "
+                "lv.split."
+            )
         few = outputs <= min(DENSE, theta.size, BATCH // theta.size)
         if few and self.kind == "ggn" and shift.min() == shift.max() > 0:
             return LowRank(Spectrum.of(np.concatenate(list(self.rows.roots()))), shift[0])
@@ -97,7 +110,7 @@ class Curvature:
             matrix = self.rows.gauss_newton() + np.array(list(added))
         else:
             matrix = np.array([self.times(unit) for unit in np.eye(theta.size)])
-        with explained():
+        with explained(self.rows.model):
             factor = cholesky(matrix)
             if not (factor.upper.diagonal() ** 2 > 1e4 * EPS * matrix.diagonal()).all():
                 raise krylov.NoConvergenceError("it is singular to working precision")
@@ -108,13 +121,14 @@ class Curvature:
         if (factor := self.factor) is not None:
             return lambda vector: factor.solve(vector[:, None])[:, 0]
         known = self.fitted._preconditioner() if self.fitted else None
+        known = known or self.rows.preconditioner(self.rows.model.alpha + self.n * self.damping)
         return known and flat(known, self.rows.theta.shape)
 
     def solve(self, right: Array) -> tuple[Array, float]:
         """H⁻¹ right in the shape of θ, and the relative residual."""
         if self.factor is not None:
             return self.factor.solve(right.reshape(-1, 1)).reshape(right.shape), 0.0
-        with explained():
+        with explained(self.rows.model):
             x = krylov.solve(self.times, right.ravel(), self.precondition)
         left = np.linalg.norm(self.times(x) - right.ravel()) / (np.linalg.norm(right) + 1e-300)
         return x.reshape(right.shape), float(left)

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from leverage.analysis.approximate import Approximate
+from leverage.analysis.local import Points, Push
 from leverage.analysis.whitened import Whitened
 from leverage.linalg.arrays import Array
 from leverage.linalg.factors import Factor
@@ -26,6 +27,10 @@ class Dense(Approximate, Whitened):
     @cached_property
     def drift(self) -> Array:  # type: ignore[override]
         return -self.factor.whiten(self.leftover.reshape(1, -1)).T
+
+    def solve(self, rhos: Array, push: Push) -> Points:
+        self.check_push(push)
+        return super().solve(rhos, push)
 
     def images(self, x: Array, columns: Array) -> Array:
         theta = self.retrained._theta

@@ -18,6 +18,7 @@ PROBES = 24
 
 class MatrixFree(Approximate):
     def solve(self, rhos: Array, push: Push) -> Points:
+        self.check_push(push)
         shape, precondition = self.original._theta.shape, self.h.precondition
         weight = 1.0 if push.weight is None else push.weight
         h: krylov.Operator = self.h.times
@@ -38,14 +39,13 @@ class MatrixFree(Approximate):
             )
             h, f = krylov.confined(h, free, self.h.n), krylov.confined(f, free, 0.0)
             precondition = precondition and krylov.confined(precondition, free, 1 / self.h.n)
-        with explained():
+        with explained(self.original):
             if push.weight is None and push.fixed is None:
                 top = self._top
             else:
                 floor = 0.01 / rhos[-1] if push.slope is not None and rhos[-1:].any() else 0.0
-                top = krylov.top(f, h, start, precondition, floor)[0] if start.any() else 0.0
-            limit = 1 / top if top > 0 else np.inf
-            steps, left = krylov.resolve(h, f, rhos[rhos < limit], constant, slope, precondition)
+                top = krylov.top(f, h, start, precondition, floor)
+            steps, left, limit = krylov.below_limit(h, f, rhos, constant, slope, precondition, top)
         return Points((steps + offset).reshape(len(steps), *shape), limit, left)
 
     def _start(self, weight: Array | float = 1.0) -> Array:
@@ -55,9 +55,9 @@ class MatrixFree(Approximate):
         return self.at_forget.pull((self.weights * weight)[:, None] * bent).ravel()
 
     @cached_property
-    def _top(self) -> float:
+    def _top(self) -> krylov.Top:
         f, start = flat(self.at_forget.curvature(), self.original._theta.shape), self._start()
-        return krylov.top(f, self.h.times, start, self.h.precondition)[0] if start.any() else 0.0
+        return krylov.top(f, self.h.times, start, self.h.precondition)
 
     def _influence(self, cotangent: Array) -> Array:
         """n H⁻¹J_fᵀ cotangent: one solve."""
@@ -82,8 +82,9 @@ class MatrixFree(Approximate):
     def lambda_max(self) -> Estimate:
         rows, drawn = self.at_forget, np.random.default_rng(0).standard_normal(self.outputs.shape)
         f = flat(lambda step: rows.pull(rows.push(step)), rows.theta.shape)
-        with explained():
-            value, left = krylov.top(f, self.h.times, rows.pull(drawn).ravel(), self.h.precondition)
+        with explained(self.original):
+            start = rows.pull(drawn).ravel()
+            value, left, _ = krylov.top(f, self.h.times, start, self.h.precondition)
         return Estimate(self.original.n * value, self.original.n * value * left)
 
     def cross_norm(self, frobenius: bool) -> Estimate:
@@ -101,6 +102,6 @@ class MatrixFree(Approximate):
             back = self.at_retain.pull(self.push_retain(self._influence(vector)))
             return self.original.n * self.at_forget.push(self.h.solve(back)[0]).ravel()
 
-        with explained():
+        with explained(self.original):
             norm = float(krylov.leading(normal, rng.standard_normal(size), 1, 1e-2)[0][0]) ** 0.5
         return Estimate(norm, norm * 5e-3)

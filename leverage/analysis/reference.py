@@ -15,20 +15,28 @@ from leverage.models.base import BATCH, Model
 from leverage.models.linearised import Batches, Linearised
 
 
-def _check_penalty(model: Model, rest: Rows, theta: Array, leftover: Array) -> None:
-    """A reference trained at another alpha is left with a gradient along θ (statement 1)."""
+def _apparent_alpha(model: Model, theta: Array, leftover: Array) -> float:
+    """The penalty at which θ is nearly stationary, if there is one; otherwise the model's own.
+
+    Training at another alpha leaves a gradient along θ (statement 1). So does stopping before
+    unused weights have decayed, but then the gradient of the loss alone does not lie along θ.
+    """
     pull = model._penalise(theta)
     if not pull.any():
-        return
+        return model.alpha
     excess = float(np.vdot(leftover, pull) / np.vdot(pull, pull))
-    other = np.linalg.norm(leftover - excess * pull)
-    noticeable = max(0.1 * (1 - len(rest) / model.n), 1e-6)
-    if abs(excess) > noticeable and abs(excess) * np.linalg.norm(pull) > 3 * other:
+    across = np.linalg.norm(leftover - excess * pull) / np.linalg.norm(pull)
+    aligned = 3 * across < min(abs(excess), max(abs(1 - excess), 3e-3)) and excess < 1.001
+    return model.alpha * max(1 - excess, 0.0) if aligned else model.alpha
+
+
+def _check_penalty(model: Model, rest: Rows, alpha: float, source: str) -> None:
+    # Keeping lam in place of alpha is off by the forgotten share of the rows.
+    if abs(alpha - model.alpha) > model.alpha * max(0.1 * (1 - len(rest) / model.n), 1e-5):
         raise ValueError(
-            f"The gradient of retrained shows that it was trained with alpha ≈ "
-            f"{model.alpha * (1 - excess):.4g}, but the original has alpha = {model.alpha:.4g}. "
-            f"Retrain with that alpha, which on the mean loss of the {len(rest)} retained rows is "
-            f"lam = {model.alpha / len(rest):.6g}."
+            f"{source} trained with alpha ≈ {alpha:.6g}, but the original has alpha = "
+            f"{model.alpha:.6g}. Retrain with that alpha, which on the mean loss of the "
+            f"{len(rest)} retained rows is lam = {model.alpha / len(rest):.6g}."
         )
 
 
@@ -36,20 +44,22 @@ def approximate(
     model: Model, gone: Rows, rest: Rows, given: Any, kind: str, damping: float
 ) -> Approximate:
     """Linearise at the caller's retrained model, else at our own, else at the Newton estimate."""
-    settings = model.n, checks.choice(kind, "curvature", KINDS), checks.number(damping, "damping")
-    rows, fitted = Batches(model, rest), None
+    kind, damping = checks.choice(kind, "curvature", KINDS), checks.number(damping, "damping")
+    fitted = model._retrained(gone, rest) if given is None else None
+    rows = Batches(model, rest)
     if given is not None:
         retrained, reference = model._adopt(given, rest), "the given retrained model"
-    elif (fitted := model._retrained(gone, rest)) is not None:
+        if isinstance(given, Model):
+            _check_penalty(model, rest, given.alpha, "retrained was")
+            reference = ESTIMATE if given._origin == ESTIMATE else reference
+    elif fitted is not None:
         retrained, reference = fitted, "retraining from the original model"
     else:
-        # The identity is a baseline for the forecast; it would not estimate retraining.
-        usable = settings[0], "ggn" if kind == "identity" else kind, settings[2]
-        theta = newton(model, Curvature(Linearised(rows, model._theta), *usable), None)[0]
+        theta = newton(model, rows, kind, damping)[0]
         retrained, reference = model._moved(theta, rest, ESTIMATE), ESTIMATE
-    h = Curvature(Linearised(rows, retrained._theta), *settings, fitted)
+    h = Curvature(Linearised(rows, retrained._theta), model.n, kind, damping, fitted)
+    if given is not None and reference != ESTIMATE:
+        alpha = _apparent_alpha(model, retrained._theta, h.leftover)
+        _check_penalty(model, rest, alpha, "The gradient of retrained shows that it was")
     small = len(gone) * model._width * model._theta.size <= BATCH and h.factor is not None
-    local = (Dense if small else MatrixFree)(model, retrained, reference, gone, rest, h)
-    if given is not None:
-        _check_penalty(model, rest, retrained._theta, local.leftover)
-    return local
+    return (Dense if small else MatrixFree)(model, retrained, reference, gone, rest, h)

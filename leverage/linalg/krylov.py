@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import linalg
@@ -14,10 +15,16 @@ Operator = Callable[[Array], Array]
 TOLERANCE = 1e-7
 """The relative residual of a solve."""
 ITERATIONS = 10_000
+MARGIN = 1e-5
+"""The share of an estimated stability limit that counts as past it."""
 
 
 class NegativeCurvatureError(np.linalg.LinAlgError):
-    """A matrix that must be positive definite is not."""
+    """A matrix that must be positive definite is not, along `direction`."""
+
+    def __init__(self, direction: Array) -> None:
+        super().__init__("the matrix is not positive definite")
+        self.direction = direction
 
 
 class NoConvergenceError(np.linalg.LinAlgError):
@@ -28,8 +35,10 @@ def _wrapped(times: Operator, size: int, positive: bool = False) -> linalg.Linea
     def product(vector: Array) -> Array:
         vector = vector.ravel()
         out = times(vector)
-        if positive and not vector @ out > 0 and vector.any():
-            raise NegativeCurvatureError(float(vector @ out / (vector @ vector)))
+        if not np.isfinite(bend := vector @ out):
+            raise NoConvergenceError("a product is not finite")
+        if positive and bend <= 0 and vector.any():
+            raise NegativeCurvatureError(vector.copy())
         return out
 
     return linalg.LinearOperator((size, size), product, dtype=np.float64)
@@ -72,22 +81,37 @@ def resolve(
     constant: Array,
     slope: Array,
     precondition: Operator | None = None,
+    known: Array | None = None,
 ) -> tuple[Array, Array]:
     """(H − rho F)⁻¹ (constant + rho · slope) as (rhos, size), and the true relative residuals.
 
-    The solutions lie close to a space of few dimensions. So solve only where the best
-    combination of those found so far is worst.
+    The solutions lie close to a space of few dimensions, to which `known` may belong. So solve
+    only where the best combination of those found so far is worst.
     """
     basis = by_h = by_f = np.empty((0, len(slope)))
     mix: Array = np.empty((len(rhos), 0))
-    left = np.zeros(len(rhos))
+    left, new = np.zeros(len(rhos)), known
 
     def residual(index: int) -> tuple[Array, float]:
         right = constant + rhos[index] * slope
         out = right - mix[index] @ by_h + rhos[index] * (mix[index] @ by_f)
         return out, float(np.linalg.norm(out) / (np.linalg.norm(right) + 1e-300))
 
-    for _ in range(40):
+    for _ in range(60):
+        if new is not None:
+            for _ in range(2):
+                new = new - (basis @ new) @ basis
+                new /= np.linalg.norm(new) + 1e-300
+            basis = np.vstack([basis, new])
+            by_h, by_f = np.vstack([by_h, h(new)]), np.vstack([by_f, f(new)])
+            small_h, small_f = basis @ by_h.T, basis @ by_f.T
+            values, vectors = np.linalg.eigh(small_h - rhos[-1] * small_f)
+            if values[0] <= 0:
+                raise NegativeCurvatureError(vectors[:, 0] @ basis)
+            rights = basis @ constant + rhos[:, None] * (basis @ slope)
+            mix = np.linalg.solve(small_h - rhos[:, None, None] * small_f, rights[..., None])[
+                ..., 0
+            ]
         left[:] = [residual(index)[1] for index in range(len(rhos))]
         if left.max(initial=0.0) <= 4 * TOLERANCE:
             return mix @ basis, left
@@ -98,49 +122,90 @@ def resolve(
             precondition,
             TOLERANCE / left[worst],
         )
-        for _ in range(2):
-            new = new - (basis @ new) @ basis
-        new /= np.linalg.norm(new)
-        basis, by_h, by_f = (
-            np.vstack([basis, new]),
-            np.vstack([by_h, h(new)]),
-            np.vstack([by_f, f(new)]),
-        )
-        matrices = basis @ by_h.T - rhos[:, None, None] * (basis @ by_f.T)
-        rights = basis @ constant + rhos[:, None] * (basis @ slope)
-        mix = np.linalg.solve(matrices, rights[..., None])[..., 0]
     raise NoConvergenceError(f"the solve stalled at a relative residual of {left.max():.0e}")
 
 
-def top(
-    f: Operator, h: Operator, start: Array, precondition: Operator | None = None, floor: float = 0.0
-) -> tuple[float, float]:
-    """The largest μ with F v = μ H v, by LOBPCG from `start`, and its relative residual.
+class Top(NamedTuple):
+    """The largest μ with F v = μ H v. The value is too low by about the residual squared."""
 
-    The error of μ is of the order of that residual squared. Below `floor`, μ matters only roughly.
-    """
+    value: float
+    residual: float
+    vector: Array
+
+
+def top(
+    f: Operator,
+    h: Operator,
+    start: Array,
+    precondition: Operator | None = None,
+    floor: float = 0.0,
+    tolerance: float = 1e-3,
+) -> Top:
+    """By LOBPCG from `start`, to this relative residual. Below `floor`, μ matters only roughly."""
     size, vector = len(start), start
-    positive = _wrapped(h, size, positive=True)
+    positive, failures = _wrapped(h, size, positive=True), []
+
+    def watched(columns: Array) -> Array:
+        try:
+            return np.asarray(positive @ columns)
+        except Exception as error:  # LOBPCG would swallow it
+            failures.append(error)
+            raise
+
     for attempt in range(ITERATIONS // 500):
         by_f, by_h = f(vector), positive @ vector
         if not by_f.any():
-            return 0.0, 0.0
+            return Top(0.0, 0.0, vector)
         value = float(vector @ by_f / (vector @ by_h))
         scale = max(abs(value), floor) * float(np.linalg.norm(by_h))
         left = float(np.linalg.norm(by_f - value * by_h)) / scale
-        if left <= 1e-3 and attempt:
-            return value, left
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # the next attempt checks the residual
-            vector = linalg.lobpcg(
-                _wrapped(f, size),
-                vector[:, None].copy(),
-                B=positive,
-                M=precondition and _wrapped(precondition, size),
-                tol=5e-4 * scale / (vector @ by_h) ** 0.5,  # it is absolute, for vᵀHv = 1
-                maxiter=500 if attempt else 30,
-            )[1][:, 0]
+        if left <= tolerance and attempt:
+            return Top(value, left, vector)
+        if attempt > 1:  # LOBPCG only stalls on an indefinite H, where this raises
+            solve(h, by_f, precondition, 1e-3)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the next attempt checks the residual
+                vector = linalg.lobpcg(
+                    _wrapped(f, size),
+                    vector[:, None] / (vector @ by_h) ** 0.5,
+                    B=watched,
+                    M=precondition and _wrapped(precondition, size),
+                    tol=tolerance / 2 * scale / (vector @ by_h) ** 0.5,  # absolute, for vᵀHv = 1
+                    maxiter=500 if attempt else 30,
+                )[1][:, 0]
+        finally:
+            if failures:
+                raise failures[0] from None
     raise NoConvergenceError(f"LOBPCG stalled at a relative residual of {left:.0e}")
+
+
+def below_limit(
+    h: Operator,
+    f: Operator,
+    rhos: Array,
+    constant: Array,
+    slope: Array,
+    precondition: Operator | None,
+    found: Top,
+) -> tuple[Array, Array, float]:
+    """`resolve` for those ascending rhos that are stable, and the limit 1/μ that decides it.
+
+    `found` gives a limit that is a little too high. Where a rho comes close, it is sharpened and
+    then lowered by `MARGIN`, so that no rho below it is unstable or too singular to solve.
+    """
+    sharp = False
+    for _ in range(8):
+        limit = (1 - MARGIN * sharp) / found.value if found.value > 0 else np.inf
+        stable, start = rhos[rhos < limit], found.vector
+        if sharp or not (stable > 0.99 * limit).any():
+            known = start if len(stable) > 1 and found.value > 0 else None
+            try:
+                return *resolve(h, f, stable, constant, slope, precondition, known), limit
+            except NegativeCurvatureError as error:
+                start = error.direction  # unless H is to blame, it shows a larger μ
+        found, sharp = top(f, h, start, precondition, tolerance=MARGIN), True
+    raise NoConvergenceError("the stability limit could not be found")
 
 
 def leading(times: Operator, start: Array, count: int, tolerance: float) -> tuple[Array, Array]:

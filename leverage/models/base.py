@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -49,6 +50,12 @@ class Tape(ABC):
         This form is for outputs that are linear in θ, where the second term is zero.
         """
         return self.pull(middle(self.push(step)))
+
+    def preconditioner(
+        self, loss: Loss, weights: Array, shift: float
+    ) -> Callable[[Array], Array] | None:
+        """A cheap stand-in for (Σ w JᵀBJ + shift · I)⁻¹, if there is one."""
+        return None
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -141,6 +148,10 @@ class Model(ABC):
     def _penalise(self, theta: Array) -> Array:
         """The gradient of the penalty, which is linear in θ."""
         return self.alpha * theta
+
+    def _threads(self) -> AbstractContextManager[Any]:
+        """A context for iterations that alternate between this model's products and NumPy."""
+        return nullcontext()
 
     def _inverse(self) -> Factor | None:
         """A factor of the summed objective's Hessian over θ.ravel(), if there is a fast one."""

@@ -7,17 +7,18 @@ import numpy as np
 
 from leverage.data.rows import Rows
 from leverage.linalg.arrays import Array
-from leverage.models.base import Model, Tape
+from leverage.models.base import BATCH, Model, Tape
 
 
 class Batches:
-    """Rows for many passes. They are copied if they fit one batch, and otherwise read each time."""
+    """Rows for many passes. They are copied if as small as a batch, and else read each time."""
 
     def __init__(self, model: Model, rows: Rows) -> None:
         self.model, self.rows = model, rows
         self.targets, weights = rows.targets()
         self.weights = np.ones(len(rows)) if weights is None else weights
-        self.kept = rows.dense().x if len(rows) <= model._batch else None
+        small = len(rows) <= max(model._batch, BATCH // rows.shape[1])
+        self.kept = rows.dense().x if small else None
 
     def inputs(self, size: int | None = None) -> Iterator[tuple[slice, Array]]:
         """The inputs, at most this many rows at a time, with their places among the rows."""
@@ -38,7 +39,7 @@ class Linearised:
         self.batches, self.theta = batches, theta
         self.model, self.loss = batches.model, batches.model._loss
         self._kept = None
-        if batches.kept is not None:
+        if len(batches.rows) <= self.model._batch:
             self._kept = list(self._tapes())
 
     def _tapes(self) -> Iterator[tuple[slice, Tape]]:
@@ -94,6 +95,18 @@ class Linearised:
             return tape.product(step, middles[rows.start], None if second is None else second[rows])
 
         return lambda step: self._summed(lambda rows, tape: product(step, rows, tape))
+
+    def preconditioner(self, shift: float) -> Callable[[Array], Array] | None:
+        """A stand-in for the inverse of the Gauss-Newton curvature plus shift · I, or None.
+
+        Most eigenvalues sit just above the shift, where conjugate gradients need no help, and
+        a rough inverse would only scatter them. So it evens out the much larger ones alone.
+        """
+        if not shift:
+            return None
+        rows, tape = next(self._tapes())
+        weights = self.batches.weights[rows] * len(self.batches.rows) / len(tape.outputs)
+        return tape.preconditioner(self.loss, weights, 16 * shift)
 
     def jacobians(self) -> Iterator[tuple[slice, Array]]:
         """J in small blocks of shape (k, c, θ.size), with their places among the rows."""

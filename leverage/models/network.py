@@ -8,7 +8,9 @@ from itertools import pairwise
 import numpy as np
 
 from leverage.linalg.arrays import Array
+from leverage.linalg.kronecker import kronecker
 from leverage.models.base import Tape
+from leverage.models.losses import Loss
 
 ACTIVATIONS = ("tanh", "relu")
 
@@ -103,6 +105,26 @@ class NetworkTape(Tape):
                     moved -= 2 * self.inputs[index] * change * back
                 delta = back * slope
         return out
+
+    def preconditioner(self, loss: Loss, weights: Array, shift: float) -> Callable[[Array], Array]:
+        # One random cotangent with covariance w B for each row stands for its whole curvature.
+        (k, c), rng = self.outputs.shape, np.random.default_rng(0)
+        draws = []
+        for part in np.array_split(self.outputs, min(k, 1 + k * c * c // 2**20)):
+            roots = loss.root(part, np.broadcast_to(np.eye(c), (len(part), c, c)))
+            draws.append(np.einsum("kr,krc->kc", rng.choice([-1.0, 1.0], part.shape), roots))
+        cotangent, solves = np.sqrt(weights)[:, None] * np.concatenate(draws), []
+        for index in reversed(range(len(self.layers))):
+            inputs = np.column_stack([self.inputs[index], np.ones(k)])
+            solves.append(kronecker(inputs, cotangent, shift))
+            if index:
+                cotangent = (cotangent @ self.layers[index][0].T) * self.slopes[index - 1]
+
+        def solve(step: Array) -> Array:
+            layers = zip(reversed(solves), self.network.layers(step), strict=True)
+            return np.concatenate([solve(np.vstack(layer)).ravel() for solve, layer in layers])
+
+        return solve
 
     def jacobian(self) -> Array:
         k, c = self.outputs.shape

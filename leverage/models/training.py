@@ -5,6 +5,7 @@ when the loss no longer falls, at a gradient that still spoils a forecast (state
 """
 
 from collections import deque
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -14,8 +15,6 @@ from leverage.models.linearised import Batches, Linearised
 
 STATIONARY = 1e-11
 """The gradient at which training stops, relative to the terms that cancel in it."""
-PATIENCE = 50
-"""L-BFGS hands over once this many steps lower the objective by under 1e-5 of itself."""
 
 
 class Point:
@@ -40,6 +39,10 @@ class Point:
         pulls = self.rows.batches.weights[:, None] * self.rows.delta
         return self.size / float(np.linalg.norm(self.pull) + np.linalg.norm(pulls) + 1e-300)
 
+    @cached_property
+    def precondition(self) -> Callable[[Array], Array]:
+        return self.rows.preconditioner(self.rows.model.alpha) or np.asarray
+
     def along(self, direction: Array) -> "Point | None":
         """A better point, by backtracking. Where the value is lost in rounding, by its gradient."""
         slope, noise = float(self.gradient @ direction), 64 * EPS * abs(self.value)
@@ -52,25 +55,29 @@ class Point:
         return None
 
 
-def _quasi_newton(here: Point, steps: int) -> Point:
+def _quasi_newton(here: Point, steps: int, progress: float) -> Point:
+    """L-BFGS, until 50 steps lower the objective by less than this share."""
     pairs: deque[tuple[Array, Array]] = deque(maxlen=10)
-    values = deque([np.inf], maxlen=PATIENCE)
-    scale = 1 / (here.size + 1e-300)
-    for _ in range(steps):
-        if here.left <= 1e-4 or values[0] - here.value <= 1e-5 * here.value:
+    values = deque([np.inf], maxlen=50)
+    for count in range(steps):
+        if here.left <= 1e-4 or values[0] - here.value <= progress * here.value:
             break
+        if count in (0, 10, 30) or count % 100 == 0:
+            precondition = here.precondition
+        if not count:
+            scale = 1 / (float(np.linalg.norm(precondition(here.gradient))) + 1e-300)
         direction, shares = -here.gradient, []
         for step, change in reversed(pairs):
             shares.append(step @ direction)
             direction -= shares[-1] * change
-        direction *= scale
+        direction = scale * precondition(direction)
         for (step, change), share in zip(pairs, reversed(shares), strict=True):
             direction += (share - change @ direction) * step
         if (new := here.along(direction)) is None:
             break
         step, change = new.theta - here.theta, new.gradient - here.gradient
         if (bend := float(step @ change)) > 0:
-            scale = bend / float(change @ change)
+            scale = bend / float(change @ precondition(change))
             pairs.append((step / bend**0.5, change / bend**0.5))
         else:  # the objective is concave along this step, so the next may be longer
             pairs.clear()
@@ -85,16 +92,18 @@ def _newton_step(here: Point, budget: int) -> tuple[Array, int]:
     data, model = here.rows.curvature(hessian=True), here.rows.model
     goal = here.size * max(min(0.1, here.left**0.5), 0.1 * STATIONARY / here.left)
     step, residual = np.zeros(len(here.theta)), -here.gradient
-    direction, square = residual, here.size**2
+    direction = here.precondition(residual)
+    square = float(residual @ direction)
     for used in range(1, budget + 1):
         image = data(direction) + model._penalise(direction)
         bend = float(direction @ image)
         length = square / (abs(bend) + 1e-300)  # downhill, whatever the sign of the curvature
         step, residual = step + length * direction, residual - length * image
-        before, square = square, float(residual @ residual)
-        if not bend > 0 or square <= goal**2:
+        if not bend > 0 or np.linalg.norm(residual) <= goal:
             return step, used
-        direction = residual + square / before * direction
+        scaled = here.precondition(residual)
+        before, square = square, float(residual @ scaled)
+        direction = scaled + square / before * direction
     return step, budget
 
 
@@ -105,7 +114,8 @@ def train(batches: Batches, theta: Array, steps: int, smooth: bool) -> Point:
     An objective that is not smooth usually has its minimum on a kink. Then Newton's method gives
     up at its first step that does not halve the gradient.
     """
-    here, budget = _quasi_newton(Point(batches, theta), steps), 10 * steps
+    here = _quasi_newton(Point(batches, theta), steps, 1e-8 if smooth else 1e-5)
+    budget = 10 * steps
     while here.left > STATIONARY and budget > 0:
         step, used = _newton_step(here, min(budget, 1000 if smooth else 200))
         new, budget = here.along(step), budget - used
