@@ -10,12 +10,22 @@ from leverage.linalg.factors import cholesky, thin
 from leverage.methods.reweighting import Reweighting
 
 
+def _root(white: Array) -> Array:
+    """A matrix U with UUᵀ = VVᵀ and no more columns than rows."""
+    if len(white) >= white.shape[1]:
+        return white
+    try:
+        return cholesky(white @ white.T).upper.T
+    except np.linalg.LinAlgError:
+        return thin(white.T).T
+
+
 def branch(local: Exact, method: Reweighting, rhos: Array) -> Points:
     """Follow the minimum of ‖z‖²/2 + rho Σ w φ(‖e‖²/2), with e = e⁻ + Uz and UUᵀ = K_ff/n."""
     white, c = local.flat, local.original._width
     if local.unbounded and local.runs_away(method._weights(local.losses(), local.known)):
         return local.nowhere()
-    u = thin(white.T).T
+    u = _root(white)
     size = u.shape[1] * c
     remedy = "Pass frozen=True, or use split.run."
     check_size((max(size, len(u)), size), f"The Hessian of {method!r}", remedy)
