@@ -6,14 +6,14 @@ from functools import cached_property
 import numpy as np
 
 from leverage.analysis.local import Points, Push
-from leverage.analysis.whitened import Whitened
+from leverage.analysis.whitened import Directions, Whitened
 from leverage.data.rows import Rows
 from leverage.errors import PrecisionError, UnstableError
 from leverage.linalg import solvers
 from leverage.linalg.arrays import EPS, Array, check_size, norms
-from leverage.linalg.factors import cholesky
+from leverage.linalg.factors import Woodbury, cholesky
 from leverage.linalg.gram import Gram
-from leverage.linalg.solution import TOLERANCE, Solution
+from leverage.linalg.solution import MAX_DEFECT, TOLERANCE, Solution
 from leverage.linalg.spectrum import Spectrum, largest, squared_norm
 from leverage.linalg.subspace import Completed
 from leverage.models.ridge import Ridge
@@ -53,9 +53,14 @@ class Exact(Whitened):
             if self.original.alpha:
                 self.factor = Completed(space, solution.factor, self.original.alpha)
             self.unbounded = not self.original.alpha
-        white = self.factor.whiten(self.design)
+        if isinstance(self.factor, Woodbury) and self.forget.w is None:
+            white = self.factor.extend(self.factor.white)  # the deletion has whitened these rows
+        else:
+            white = self.factor.whiten(self.design)
         self.white, self.error = white[:, None], solution.leverage_error(self.design, white)
-        if not solution.orthogonal and not (self.error <= GAP_TOLERANCE and solution.defect <= 1e-8):
+        if not solution.orthogonal and not (
+            self.error <= GAP_TOLERANCE and solution.defect <= 1e-8
+        ):
             return False
         if not np.abs(white).max(initial=0.0) < 1e150:
             raise PrecisionError(
@@ -68,22 +73,32 @@ class Exact(Whitened):
             self.error = max(
                 self.error, solution.leverage_error((top @ self.design)[None], (top @ white)[None])
             )
-        if not solution.orthogonal and TOLERANCE < self.error <= GAP_TOLERANCE:
-            self._sharpen()
-        return solution.orthogonal or self.error <= GAP_TOLERANCE
+        if self.error <= TOLERANCE:
+            return True
+        close = (
+            solution.defect <= MAX_DEFECT if solution.orthogonal else self.error <= GAP_TOLERANCE
+        )
+        return (close and self._sharpen()) or solution.orthogonal
 
-    def _sharpen(self) -> None:
-        """Correct the eigenvalue behind rho_max in one pass; Rayleigh-Ritz squares its error."""
+    def _sharpen(self) -> bool:
+        """Correct the eigenvalue behind rho_max in one pass, if Rayleigh-Ritz squares its error."""
         (values, basis), problem = self.spectrum, self.solution.problem
         if not values.any():
-            return
+            return True
         steps = self.factor.unwhiten(basis[:, values >= 0.999 * values[0]])
+        # Under a tiny penalty, the rounding of a step can have more curvature than the step.
+        noise = 4 * EPS * np.linalg.norm(self.solution.scale[:, None] * steps)
+        if not noise**2 < self.error * 1e-4:
+            return False
         curvature = (problem.penalty * steps.T) @ steps
         for block in problem.blocks():
             image = block.weighted(self.frame.times(block.x, steps), 0.5)
             curvature += image.T @ image
-        top = squared_norm(cholesky(curvature).whiten(self.forget.weighted(self.design @ steps, 0.5)))
+        top = squared_norm(
+            cholesky(curvature).whiten(self.forget.weighted(self.design @ steps, 0.5))
+        )
         self.spectrum = Spectrum(np.append(top, np.minimum(values[1:], top)), basis)
+        return True
 
     @property
     def block(self) -> int:
@@ -117,20 +132,30 @@ class Exact(Whitened):
         # Statement 4: both steps are the deletion that gave the retrained model.
         return Points(np.zeros((1, *self.solution.theta.shape)), np.inf, np.zeros(1))
 
-    def bounds(self, rhos: Array, weights: Array, spectrum: Spectrum) -> Array:
+    def bounds(self, rhos: Array, weights: Array, modes: Directions) -> Array:
         """Statements 11 and 14, rounded up so that they hold for the exact gap too."""
-        roots = spectrum.basis * np.sqrt(spectrum.values)
-        forget = (
-            spectrum.values[0] ** 2 if (weights == 1).all() else squared_norm(self.flat @ roots)
-        )
-        columns = self.factor.unwhiten(roots)
-        lost = 30 * EPS * np.linalg.norm(self.solution.scale[:, None] * columns)
-        sizes = np.sqrt([forget, largest(self.retain_gram(columns))]) + np.array([0.0, lost])
+        spectrum, root = modes.spectrum, np.sqrt(modes.spectrum.values)
+        forget = 1 / spectrum.limit
+        if (weights != 1).any():
+            forget = squared_norm(self.flat @ (spectrum.basis * root)) ** 0.5
+        columns = modes.steps * root
+        lost = 30 * EPS * np.hypot.reduce(self.solution.scale * norms(columns.T))
+        sizes = np.array([forget, self._retained_norm(columns, spectrum.values) ** 0.5 + lost])
         sizes /= np.sqrt(self.original._width * np.array([len(self.gone), len(self.rest)]))
         gain = 1 / (1 - rhos / spectrum.limit)
         margin = 1 + 30 * (GAP_TOLERANCE + self.residual_error + self.error * gain)
         residual = np.linalg.norm(np.sqrt(weights)[:, None] * self.delta)
         return np.outer(rhos * gain * margin * residual, sizes)
+
+    def _retained_norm(self, columns: Array, values: Array) -> float:
+        """‖X_r columns‖₂², for columns whose curvature is diag(values)."""
+        if not self.rest.weighted:
+            coef = columns[self.frame.lead :]
+            square = largest(np.diag(values) - self.original.alpha * (coef.T @ coef))
+            lost = (EPS + self.solution.defect) * values.max(initial=0.0)
+            if lost <= GAP_TOLERANCE * square:
+                return square
+        return largest(self.retain_gram(columns))
 
     def theta(self, step: Array) -> Array:
         return super().theta(self.frame.unshifted(step))

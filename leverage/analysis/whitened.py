@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,6 +13,18 @@ from leverage.analysis.local import Local, Points, Push
 from leverage.linalg.arrays import Array
 from leverage.linalg.factors import Factor, thin
 from leverage.linalg.spectrum import Spectrum, largest, squared_norm
+
+
+@dataclass(frozen=True, eq=False)
+class Directions:
+    """A whitened spectrum, whose basis is turned into steps at most once."""
+
+    factor: Factor
+    spectrum: Spectrum
+
+    @cached_property
+    def steps(self) -> Array:
+        return self.factor.unwhiten(self.spectrum.basis)
 
 
 class Whitened(Local):
@@ -39,13 +52,13 @@ class Whitened(Local):
         """Rows that give a step's components along the fixed directions."""
         return fixed.T
 
-    def bounds(self, rhos: Array, weights: Array, spectrum: Spectrum) -> Array | None:
+    def bounds(self, rhos: Array, weights: Array, modes: Directions) -> Array | None:
         """Bounds on the two RMS gaps, for the models that have them."""
         return None
 
     @property
     def flat(self) -> Array:
-        return self.white.reshape(-1, self.white.shape[2])
+        return self.white.reshape(len(self.white) * self.white.shape[1], self.white.shape[2])
 
     def roots(self, white: Array, weights: Array) -> Array:
         """√w SᵀV, whose Gram matrix is the forget rows' curvature (statement 26)."""
@@ -72,21 +85,29 @@ class Whitened(Local):
             spectrum = self.spectrum
         else:
             spectrum = Spectrum.of(self.roots(white, weights))
-        rhos = rhos[(rhos < spectrum.limit) & (rhos * spectrum.values[0] < 1)]
+        rhos = rhos[(rhos < spectrum.limit) & (rhos * spectrum.values.max(initial=0.0) < 1)]
         pushed = (weights[:, None] * delta).reshape(-1, start.shape[1])
-        force = white.reshape(len(pushed), -1).T @ pushed
-        steps = self.steps(spectrum.resolve(rhos, start, force) + offset[:, None])
+        force = white.reshape(len(pushed), white.shape[2]).T @ pushed
+        modes = Directions(self.factor, spectrum)
+        if 2 * len(rhos) * start.shape[1] <= len(spectrum.values):
+            steps = self.steps(spectrum.resolve(rhos, start, force) + offset[:, None])
+        else:  # with many rhos it is cheaper to unwhiten the modes that all steps are made of
+            ends = np.hsplit(self.factor.unwhiten(np.hstack([start + offset, force])), 2)
+            extra = np.tensordot(modes.steps, spectrum.gains(rhos, start, force), 1)
+            steps = self._stacked(extra + ends[0][:, None] + rhos[:, None] * ends[1][:, None])
         bounds: Callable[[], Array | None] | None = None
         if push.fixed is None:
-            bounds = partial(self.bounds, rhos, weights, spectrum)
+            bounds = partial(self.bounds, rhos, weights, modes)
         return Points(steps, spectrum.limit, np.zeros(len(rhos)), bounds)
 
     def steps(self, white: Array) -> Array:
         """Whitened steps of shape (r, k, columns) as k steps in the shape of θ."""
         r, k, columns = white.shape
         steps = self.factor.unwhiten(white.reshape(r, k * columns))
-        steps = steps.reshape(len(steps), k, columns).swapaxes(0, 1)
-        return steps.reshape(k, *self.original._theta.shape)
+        return self._stacked(steps.reshape(len(steps), k, columns))
+
+    def _stacked(self, steps: Array) -> Array:
+        return steps.swapaxes(0, 1).reshape(steps.shape[1], *self.original._theta.shape)
 
     def _confined(self, fixed: Array) -> tuple[Array, Array, Array, Array]:
         """Go to the best point that has the original values along `fixed`; remove those axes."""

@@ -54,13 +54,13 @@ class Triangular(Factor):
         return cls(upper, [(k, _invert(upper[k, k])) for k in _blocks(len(upper))])
 
     def whiten(self, rows: Array) -> Array:
-        out = np.empty((len(self.upper), len(rows)))
+        out = np.empty(rows.shape)
         for k, inverse in self.inverses:
-            part = rows.T[k]
+            part = rows[:, k]
             if k.start:
-                part = part - self.upper[: k.start, k].T @ out[: k.start]
-            np.matmul(inverse.T, part, out=out[k])
-        return out.T
+                part = part - out[:, : k.start] @ self.upper[: k.start, k]
+            np.matmul(part, inverse, out=out[:, k])
+        return out
 
     def unwhiten(self, columns: Array) -> Array:
         out = np.empty(columns.shape)
@@ -107,7 +107,8 @@ class Woodbury(Factor):
 
     base: Factor
     earlier: Array  # the columns of C from earlier removals
-    rows: Array  # the latest rows, whitened by `base` and mapped through I + CCᵀ
+    white: Array  # the latest rows, whitened by `base`
+    rows: Array  # those, mapped through I + CCᵀ
     core: Triangular
 
     @classmethod
@@ -121,7 +122,8 @@ class Woodbury(Factor):
         else:
             earlier, mapped = np.empty((white.shape[1], 0)), white
         core = cholesky(-(mapped @ white.T), 1.0)
-        return cls(base, earlier, mapped, core), base.unwhiten(mapped.T @ core.solve(targets))
+        steps = base.unwhiten(mapped.T @ core.solve(targets))
+        return cls(base, earlier, white, mapped, core), steps
 
     @cached_property
     def columns(self) -> Array:
@@ -129,7 +131,10 @@ class Woodbury(Factor):
         return np.concatenate([self.earlier.T, self.core.whiten(self.rows.T).T]).T
 
     def whiten(self, rows: Array) -> Array:
-        white = self.base.whiten(rows)
+        return self.extend(self.base.whiten(rows))
+
+    def extend(self, white: Array) -> Array:
+        """`whiten` for rows that `base` has whitened already."""
         return np.concatenate([white, white @ self.columns], axis=1)
 
     def unwhiten(self, columns: Array) -> Array:

@@ -129,10 +129,10 @@ class Problem:
         out[: self.frame.lead] = 0.0
         return out
 
-    def blocks(self, entries: int = 8 * CACHED) -> Iterator[Block]:
+    def blocks(self, entries: int = 2 * CACHED, least: int = 8) -> Iterator[Block]:
         """Centred blocks, each a small share of the rows so that its copies are small too."""
         n, d = self.rows.shape
-        for x, y, w in self.rows.blocks(max(min(entries // d, n // 32), CACHED // 4 // d, 8)):
+        for x, y, w in self.rows.blocks(max(min(entries // d, n // 32), CACHED // 4 // d, least)):
             yield Block(self.frame.centre(x), y - self.frame.y_shift, w)
 
     def outputs(self, theta: Array) -> Array:
@@ -146,7 +146,7 @@ class Problem:
         lead, p = self.frame.lead, self.size
         check_size((p, p), "The Gram matrix", "For wide X, solver='auto' works in the rows.")
         gram, sums, squares = np.zeros((p, p)), np.zeros(()), np.zeros(())
-        for block in self.blocks(32 * CACHED):
+        for block in self.blocks(32 * CACHED, least=p):  # fewer would be slowed by the sum
             block = block if weighted else block._replace(w=None)
             residual = block.y if theta is None else block.y - self.frame.times(block.x, theta)
             x = block.weighted(block.x, 0.5)
@@ -167,39 +167,43 @@ class Problem:
             squares = squares + np.einsum("ij,ij->j", weighted, residual)
         return out, np.sqrt(squares)
 
-    def precise_residual(self, block: Block, theta: Array) -> tuple[Array, compensated.Sliced]:
-        """y − Aθ to full relative accuracy for uncentred rows, and their sliced design."""
-        frame, low = self.frame, np.zeros(())
+    def precise_residual(
+        self, block: Block, theta: Array, tail: Array | None = None
+    ) -> tuple[Array, compensated.Sliced]:
+        """y − A(θ + tail) to full relative accuracy for uncentred rows, and their sliced design."""
+        frame, rows, low = self.frame, self.frame.design(block.x), np.zeros(())
         if frame.x_shift is not None:
             low = np.zeros((len(block.x), self.size))
             low[:, 1:] = compensated.two_sum(block.x, -frame.x_shift)[1]
-        design = compensated.Sliced(frame.design(block.x), low)
+        design = compensated.Sliced(rows, low)
         high, low = compensated.total([block.y, -np.asarray(frame.y_shift), *design.times(-theta)])
-        return high + low, design
+        return high + (low if tail is None else low - rows @ tail), design
 
     def _precise_blocks(self) -> Iterator[Block]:
         return self.rows.blocks(max(CACHED // 2 // self.size, 8))
 
-    def precise_descent(self, theta: Array) -> tuple[Array, Array]:
+    def precise_descent(self, theta: Array, tail: Array | None = None) -> tuple[Array, Array]:
         """`descent` with about 40 extra bits."""
         high, low, squares = -self.penalty[:, None] * theta, np.zeros(()), np.zeros(())
+        if tail is not None:
+            low = -self.penalty[:, None] * tail
         for block in self._precise_blocks():
-            residual, design = self.precise_residual(block, theta)
+            residual, design = self.precise_residual(block, theta, tail)
             weighted = block.weighted(residual)
             high, error = compensated.total([high, *design.transposed_times(weighted)])
             low = low + error
             squares = squares + np.einsum("ij,ij->j", weighted, residual)
         return high + low, np.sqrt(squares)
 
-    def precise_dual(self, theta: Array, dual: Array) -> tuple[Array, Array]:
+    def precise_dual(self, theta: Array, dual: Array, tail: Array) -> tuple[Array, Array]:
         """Aᵀ dual − (0, coef) and y − Aθ, with about 40 extra bits.
 
         The first is zero exactly if coef is this combination of the centred rows.
         """
-        high, low, residuals, start = -theta, np.zeros(()), [], 0
-        high[: self.frame.lead] = 0.0
+        high, low, residuals, start = -theta, -tail, [], 0
+        high[: self.frame.lead] = low[: self.frame.lead] = 0.0
         for block in self._precise_blocks():
-            residual, design = self.precise_residual(block, theta)
+            residual, design = self.precise_residual(block, theta, tail)
             terms = design.transposed_times(dual[start : start + len(residual)])
             high, error = compensated.total([high, *terms])
             low, start = low + error, start + len(residual)

@@ -89,14 +89,14 @@ class Solution:
         their columns' norms, and the intercept.
         """
         frame, c = self.problem.frame, self.theta.shape[1]
-        both = np.concatenate([self.theta, self.probes], axis=1)
-        sizes = np.zeros((3, both.shape[1]))
+        both = np.empty((c + self.probes.shape[1], len(self.theta)))
+        both[:c], both[c:] = self.theta.T, self.probes.T
+        sizes = np.zeros((3, len(both)))
         if frame.lead:
-            sizes[2] = both[0] if frame.x_shift is None else both[0] - frame.x_shift @ both[1:]
+            sizes[2] = both[:, 0] - (0 if frame.x_shift is None else both[:, 1:] @ frame.x_shift)
             sizes[2, :c] += frame.y_shift
-        both = np.abs(both.T, order="C")
-        sizes[0] = both[:, frame.lead :].max(axis=1)
-        sizes[1] = (both * self.scale).max(axis=1)
+        sizes[0] = np.abs(both, out=both)[:, frame.lead :].max(axis=1)
+        sizes[1] = np.multiply(both, self.scale, out=both).max(axis=1)
         sizes[2] = np.abs(sizes[2])
         sizes[2, :c] += sizes[0, :c]
         errors = self.spread(sizes[:, c:])
@@ -131,10 +131,17 @@ class Solution:
         gram = self.problem.moments(weighted=False)[0]
         return Gram(gram, np.sqrt(gram.diagonal()), rounding(self.problem.rows.shape[0]))
 
-    def corrected(self, precise: bool) -> tuple["Solution", Array]:
-        """One correction of θ from the rows: the new solution, and the step before rounding."""
-        problem, gain = self.problem, compensated.GAIN if precise else 1.0
-        descent, residual = (problem.precise_descent if precise else problem.descent)(self.theta)
+    def corrected(self, tail: Array | None) -> tuple["Solution", Array]:
+        """One correction from the rows: the new solution, and the tail that its θ cannot hold.
+
+        Given the tail of this θ it works in extra precision. Without a tail, a huge row would turn
+        the rounding of θ into a gradient that drowns the rest.
+        """
+        problem, gain = self.problem, 1.0 if tail is None else compensated.GAIN
+        if tail is None:
+            descent, residual = problem.descent(self.theta)
+        else:
+            descent, residual = problem.precise_descent(self.theta, tail)
         step = self.factor.solve(descent)
         size, moved = (norms(self.scale[:, None] * a) for a in (self.theta, step))
         # Row errors average out, by less than √n where a few rows carry a direction.
@@ -142,23 +149,24 @@ class Solution:
         if self.orthogonal:
             target, moved = target + self.unit * moved, np.abs((step * descent).sum(axis=0)) ** 0.5
         noise = [EPS * gain * residual + self.unit * moved, target]
-        if self.space is not None and precise:
+        if self.space is not None and tail is not None:
             dual = problem.outputs(self.factor.unwhiten(self._white_coef(self.theta)))
             weights = problem.rows.targets()[1]
             dual = dual if weights is None else weights[:, None] * dual
-            apart = self.space.centre(problem.precise_dual(self.theta, dual)[0].T).T
+            apart = self.space.centre(problem.precise_dual(self.theta, dual, tail)[0].T).T
             left = np.concatenate([step[: problem.frame.lead], apart + step[problem.frame.lead :]])
             noise.append(self.leak(left) + gain * self.leak(self.theta))
             step = step + self.space.null_step(apart)
         elif self.space is not None:
             noise.append(self.noise[2] + self.leak(step))
-        return replace(self, theta=self.theta + step, noise=np.array(noise)), step
+        theta, tail = compensated.two_sum(self.theta, step if tail is None else step + tail)
+        return replace(self, theta=theta, noise=np.array(noise)), tail
 
     def refined(self, goal: float = TOLERANCE) -> "Solution":
         """Correct θ from the rows: one plain pass, then passes in extra precision if it helps."""
-        solution, previous = self, np.inf
+        solution, previous, tail = self, np.inf, np.zeros_like(self.theta)
         for index in range(self.orthogonal, 12):  # a plain pass cannot improve on QR
-            solution = solution.corrected(precise=index > 0)[0]
+            solution, tail = solution.corrected(tail if index else None)
             if solution.error <= goal or not solution.error < previous / 2:
                 break
             previous = solution.error if index else np.inf
@@ -174,10 +182,13 @@ class Solution:
         error = ratio(norms(self.spread(rows @ self.probes) + own), norms(residual))
         if error <= goal or self.defect > HOPELESS:
             return residual, min(error, 1.0)
-        # The correction is too small for θ to hold, but not for the residual.
-        better, step = self.corrected(precise=True)
-        residual = rows @ step - self.problem.precise_residual(block, self.theta)[0]
-        lost = better.spread(rows @ better.probes) + compensated.GAIN * own
+        better, tail = self, np.zeros_like(self.theta)
+        for _ in range(3):
+            better, tail = better.corrected(tail)
+            residual = -self.problem.precise_residual(block, better.theta, tail)[0]
+            lost = better.spread(rows @ better.probes) + compensated.GAIN * own
+            if ratio(norms(lost), norms(residual)) <= goal:
+                break
         # What is left of an exact fit is rounding alone.
         plain = norms(own) + EPS * norms(self.scale[:, None] * self.theta)
         residual[:, norms(residual) <= np.minimum(4 * norms(lost), plain)] = 0.0

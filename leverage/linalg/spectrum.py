@@ -53,12 +53,15 @@ class Spectrum(NamedTuple):
 
     def resolve(self, rhos: Array, constant: Array, slope: Array) -> Array:
         """(I − rho F)⁻¹ (constant + rho · slope), as (r, rhos, c) from right sides of (r, c)."""
-        rho, (r, c) = rhos[:, None], slope.shape
+        extra = np.tensordot(self.basis, self.gains(rhos, constant, slope), 1)
+        return np.asarray(constant[:, None] + rhos[:, None] * slope[:, None] + extra)
+
+    def gains(self, rhos: Array, constant: Array, slope: Array) -> Array:
+        """What `resolve` adds to its right side, in the coordinates of the basis."""
+        rho = rhos[:, None]
         scaled = rho * self.values[:, None, None]
         inside = (self.basis.T @ constant)[:, None] + rho * (self.basis.T @ slope)[:, None]
-        extra = (scaled / (1 - scaled) * inside).reshape(len(scaled), len(rhos) * c)
-        right = constant[:, None] + rho * slope[:, None]
-        return np.asarray(right + (self.basis @ extra).reshape(r, len(rhos), c))
+        return np.asarray(scaled / (1 - scaled) * inside)
 
     def leading(self, share: float, total: float) -> int:
         """How many of the first values it takes to hold this share of `total`."""

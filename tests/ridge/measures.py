@@ -1,5 +1,7 @@
 """How far the package is from exact arithmetic, as ratios that should be at most 1."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import leverage as lv
@@ -19,6 +21,23 @@ def coef_excess(model, exact):
     return worst
 
 
+def blurred(case, split):
+    """Whether a dependency that holds only up to rounding was taken as exact.
+
+    Then the limit and the gap belong to data within rounding of these, and not to these.
+    """
+    if split._local.solution.space is None:
+        return False
+    for rows in (case.kept, slice(None)):
+        X, _, weights = case.part(rows)
+        X = X if weights is None else X[weights > 0]
+        scaled = (X - case.intercept * X[0]) / (np.linalg.norm(X, axis=0) + 1e-300)
+        rank = replace(case, alpha=0.0).exact(rows).rank
+        if np.linalg.matrix_rank(scaled, tol=1e-13) < rank:
+            return True
+    return False
+
+
 def standard(case, smaller, split):
     """The error over what the accuracy standard allows, for each thing that it covers."""
     F, y, weights = case.part(case.rows)
@@ -32,7 +51,7 @@ def standard(case, smaller, split):
     if 0 < limit(case.retrained) < np.inf:
         rho_max = excess(split.rho_max, case.retrained, limit)
     else:
-        rho_max = relative(split.rho_max, limit(case.retrained))
+        rho_max = 0.0 if blurred(case, split) else relative(split.rho_max, limit(case.retrained))
     return {
         "fit": coef_excess(split.model, case.original),
         "forget": coef_excess(smaller, case.retrained),
@@ -50,10 +69,10 @@ def estimate_ratio(model, exact):
 
 
 def bound_ratios(case, split, share=0.5):
-    """The exact RMS gaps over their bounds, at a share of rho_max; none if that is 0 or infinite."""
+    """The exact RMS gaps over their bounds, at a share of a finite rho_max above 0."""
     F, y, weights = case.part(case.rows)
     rho = share * min(split.rho_max, case.retrained.rho_max(F, weights))
-    if not 0 < rho < np.inf:
+    if not 0 < rho < np.inf or blurred(case, split):
         return {}
     gap, exact = split.gap(lv.GradDiff(rho)), case.retrained.gap(case.X, F, y, rho, weights)
     parts = {"forget": (case.rows, gap.bound_forget), "retain": (case.kept, gap.bound_retain)}

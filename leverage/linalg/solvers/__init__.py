@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from leverage.errors import PrecisionError
-from leverage.linalg.problem import Frame, Problem
+from leverage.linalg.problem import Block, Frame, Problem
 from leverage.linalg.solution import MAX_DEFECT, TOLERANCE, Solution
 from leverage.linalg.solvers import cholesky, dual, orthogonal, update
 from leverage.linalg.solvers.base import Deletion, Solver
@@ -22,10 +22,30 @@ SOLVERS = {
     "qr": Solver(orthogonal.qr),
     "svd": Solver(orthogonal.svd),
 }
+SMALLEST = 1e-120
 
 
 def _wide(problem: Problem) -> bool:
     return problem.rows.shape[1] > problem.rows.shape[0]
+
+
+def _check_range(solution: Solution) -> None:
+    """Refuse data so small that their products underflow, which no error estimate sees."""
+    problem, (y, weights) = solution.problem, solution.problem.rows.targets()
+    block = Block(y, y - problem.frame.y_shift, weights)
+    columns = solution.scale[problem.frame.lead :]
+    sizes = {"y": np.abs(block.weighted(block.y, 0.5)).max(axis=0)}
+    if columns.max() < SMALLEST:
+        parts = (np.abs(part.weighted(part.x, 0.5)).max() for part in problem.blocks())
+        sizes["X"] = np.array([max(parts)])
+    elif problem.alpha < SMALLEST**2:
+        sizes["a column of X"] = columns
+    for name, size in sizes.items():
+        if (least := size[size > 0].min(initial=np.inf)) < SMALLEST:
+            raise PrecisionError(
+                f"The size of {name} is {least:.1e}, with its weights. Below {SMALLEST:g} products "
+                "underflow in float64. Rescale it to be nearer 1."
+            )
 
 
 @np.errstate(all="ignore")  # a route that overflows shows it in its error estimate
@@ -40,9 +60,11 @@ def fit(problem: Problem, solver: str = "auto") -> Solution:
         except np.linalg.LinAlgError:
             continue
         if np.isfinite(solution.theta).all():
+            _check_range(solution)
             return solution
     raise PrecisionError(
-        "The coefficients lie outside the range of float64. Rescale X and y to be nearer 1."
+        "The coefficients lie outside the range of float64, or the sums that give them do. "
+        "Rescale X and y to be nearer 1."
     )
 
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from leverage.linalg.arrays import EPS, norms
 from leverage.linalg.factors import cholesky
 from leverage.linalg.gram import Gram
 from leverage.linalg.problem import Problem
@@ -13,18 +12,15 @@ from leverage.linalg.solvers.base import ENTRY, FLOP
 
 
 def fit(problem: Problem) -> Solution:
-    gram, right, targets = problem.moments()
+    gram, right, _ = problem.moments()
     factor = cholesky(gram, problem.penalty)
     scale = np.sqrt(gram.diagonal())
     solution = Solution.start(problem, "cholesky", factor.solve(right), factor, scale)
     # Squares this small have lost digits to underflow.
     if solution.defect > MAX_DEFECT or (scale**2 + problem.penalty).min() < 1e-280:
         raise np.linalg.LinAlgError("too ill-conditioned for the normal equations")
-    column = 2 * solution.unit * (norms(scale[:, None] * solution.theta) + targets)
-    noise = np.array([column, EPS * targets])
-    solution = replace(solution, gram=Gram(gram, scale, solution.unit), noise=noise)
     # Stay under the tolerance, to leave room for the rounding of later deletions.
-    return solution if solution.error <= TOLERANCE / 8 else solution.refined(TOLERANCE / 2)
+    return replace(solution, gram=Gram(gram, scale, solution.unit)).refined(TOLERANCE / 2)
 
 
 def cost(problem: Problem) -> float:

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from leverage.linalg.arrays import EPS, Array, check_size, gaussian, norms, rounding
-from leverage.linalg.compensated import GAIN
+from leverage.linalg.compensated import GAIN, two_sum
 from leverage.linalg.factors import Factor, Triangular, cholesky
 from leverage.linalg.problem import CACHED, Problem
 from leverage.linalg.solution import MAX_DEFECT, PROBES, TOLERANCE, Solution, ratio
@@ -47,7 +47,7 @@ class Kernel(Factor):
         return dual, intercept + self.lift * sums
 
     def solved(self, columns: Array, sums: Array | float = 0.0) -> tuple[Array, Array, Array]:
-        """`_solve`, corrected once for what its projections cancel; also the noise that is left."""
+        """`_solve`, corrected once if its projections cancelled; also the noise that is left."""
         dual, intercept = self._solve(columns, sums)
         ones, upper = self.root[:, None][:, : len(intercept)], self.inverse.upper
         padded = np.zeros((len(self.dead), dual.shape[1]))
@@ -55,12 +55,13 @@ class Kernel(Factor):
             padded[self.live], total = dual, ones.T @ dual
             left = columns - (upper.T @ (upper @ padded))[self.live]
             left -= ones @ (intercept - self.lift * total)
-            if again:
-                change, moved = self._solve(left, sums - total)
-                dual, intercept = dual + change, intercept + moved
-        unmet = norms(sums - total) * norms(self.size) / (self.root @ self.root) ** 0.5
-        noise = [np.abs(left / self.reach).max(axis=0), unmet / len(dual)]
-        return dual, intercept, np.array(noise)
+            rows = np.abs(left / self.reach).max(axis=0)
+            unmet = norms(sums - total) * norms(self.size) / norms(self.root) / len(dual)
+            if not again or (rows + unmet <= 4 * EPS * norms(self.reach * dual)).all():
+                break
+            change, moved = self._solve(left, sums - total)
+            dual, intercept = dual + change, intercept + moved
+        return dual, intercept, np.array([rows, unmet])
 
     @cached_property
     def reach(self) -> Array:
@@ -117,11 +118,11 @@ class DualSolution(Solution):
         lost = norms(rows.T[self.problem.frame.lead :]) ** 2 + self.defect * dual**2
         return self.unit * (1 + ratio(lost / self.problem.alpha, norms(white.T) ** 2))
 
-    def corrected(self, precise: bool) -> tuple[Solution, Array]:
+    def corrected(self, tail: Array | None) -> tuple[Solution, Array]:
         kernel, problem, lead = self.factor, self.problem, self.problem.frame.lead
-        root, gain = kernel.root[:, None], GAIN if precise else 1.0
-        if precise:
-            apart, residual = problem.precise_dual(self.theta, root * self.dual)
+        root, gain = kernel.root[:, None], 1.0 if tail is None else GAIN
+        if tail is not None:
+            apart, residual = problem.precise_dual(self.theta, root * self.dual, tail)
             left = root * residual - problem.alpha * self.dual - kernel.push(apart[lead:])
         else:
             apart = np.zeros_like(self.theta)
@@ -131,7 +132,8 @@ class DualSolution(Solution):
         change, intercept, lost = kernel.solved(left, -apart[:lead])
         step = np.concatenate([intercept, apart[lead:] + kernel.pull(change)])
         noise = _noise(kernel, self.theta, self.dual, change, gain) + lost
-        return replace(self, theta=self.theta + step, dual=self.dual + change, noise=noise), step
+        theta, tail = two_sum(self.theta, step if tail is None else step + tail)
+        return replace(self, theta=theta, dual=self.dual + change, noise=noise), tail
 
 
 def _noise(kernel: Kernel, theta: Array, dual: Array, change: Array, gain: float) -> Array:
@@ -150,10 +152,10 @@ def _solve(kernel: Kernel, scale: Array, condition: float) -> Solution:
     targets = kernel.root[:, None] * (problem.rows.targets()[0] - problem.frame.y_shift)
     c, drawn = targets.shape[1], kernel.reach * gaussian(n, PROBES)
     dual, intercept, left = kernel.solved(np.concatenate([targets, drawn], axis=1))
-    solved = np.concatenate([intercept, kernel.pull(dual)])
-    theta, dual = solved[:, :c].copy(), dual[:, :c]
-    sums = gaussian(PROBES, d).T * (scale[lead:, None] / (norms(kernel.size) or 1.0))
-    probes = np.hstack([solved[:, c:], np.concatenate([np.zeros((lead, PROBES)), sums])])
+    solved = np.zeros((c + 2 * PROBES, lead + d)).T
+    solved[:lead, :-PROBES], solved[lead:, :-PROBES] = intercept, kernel.pull(dual)
+    solved[lead:, -PROBES:] = (gaussian(PROBES, d) * scale[lead:] / (norms(kernel.size) or 1.0)).T
+    theta, probes, dual = solved[:, :c].copy(), solved[:, c:], dual[:, :c]
     noise = _noise(kernel, theta, dual, dual, 1.0) + left[:, :c]
     solution: Solution = DualSolution(
         problem, "dual", theta, kernel, scale, rounding(d), probes, noise,
@@ -172,7 +174,7 @@ def fit(problem: Problem) -> Solution:
     weights = problem.rows.targets()[1]
     mass = np.ones(n) if weights is None else weights
     matrix, squares, start = np.zeros((n, n)), [np.full(lead, mass.sum())], 0
-    for x in problem.rows.columns(max(d // 16, CACHED // n, 1)):
+    for x in problem.rows.columns(max(d // 32, CACHED // n, 1)):
         centred = x if shift is None else x - shift[start : start + x.shape[1]]
         matrix += centred @ centred.T
         squares.append(np.einsum("i,ij,ij->j", mass, centred, centred))
@@ -198,8 +200,10 @@ def update(deletion: Deletion) -> Solution:
     picks = np.zeros((len(kernel.live), len(ranks)))
     picks[ranks, np.arange(len(ranks))] = 1.0
     new = kernel._whiten(picks)
-    new = np.linalg.qr(new - kernel.dead @ (kernel.dead.T @ new))[0]
-    live, root, size = (np.delete(a, ranks) for a in (kernel.live, kernel.root, kernel.size))
+    new -= kernel.dead @ (kernel.dead.T @ new)
+    new = new / norms(new) if len(ranks) == 1 else np.linalg.qr(new)[0]
+    kept = ~picks.any(axis=1)
+    live, root, size = kernel.live[kept], kernel.root[kept], kernel.size[kept]
     dead = np.concatenate([kernel.dead, new], axis=1)
     kernel = replace(kernel, problem=deletion.rest, live=live, dead=dead, root=root, size=size)
     return _solve(kernel, before.scale, before.condition)
