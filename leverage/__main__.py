@@ -20,7 +20,9 @@ def main(arguments: list[str]) -> None:
     given = vars(parser.parse_args(arguments))
     try:
         module.run(**{key: value for key, value in given.items() if value is not None})
-    except (ImportError, OSError, ValueError, PrecisionError, UnstableError) as error:
+    except KeyboardInterrupt:
+        sys.exit(f"{parser.prog}: interrupted. The same command resumes.")
+    except (ImportError, OSError, TypeError, ValueError, PrecisionError, UnstableError) as error:
         sys.exit(f"{parser.prog}: {error}")
 
 
