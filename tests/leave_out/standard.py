@@ -20,6 +20,10 @@ def weighty(case, labels):
     return len(set(labels if case.weights is None else labels[case.weights > 0])) > 1
 
 
+def _over(error, limit):
+    return 0.0 if error == 0 else error / limit if limit else np.inf
+
+
 def _excess(value, exact, measure, size):
     """The error over 100 times the worst QR refit's, or over 1e-11 · size if that is more."""
     truth = measure(exact)
@@ -27,7 +31,7 @@ def _excess(value, exact, measure, size):
     if not error <= limit:
         worst = [np.hypot.reduce(np.ravel(measure(refit) - truth)) for refit in exact.refits]
         limit = max(limit, 100 * np.nan_to_num(worst, nan=np.inf).max())
-    return error / limit if error else 0.0
+    return _over(error, limit)
 
 
 def group_excess(case, out, labels, group):
@@ -90,4 +94,4 @@ def path_excess(case, labels, alpha, error):
         for order in zip(*(fit.refits for fit in fits), strict=True):
             lost = 100 * np.abs(residuals(order) - truth)
             limit = max(limit, np.nan_to_num((2 * np.abs(truth) + lost) @ lost, nan=np.inf))
-    return miss / limit if miss else 0.0
+    return _over(miss, limit)

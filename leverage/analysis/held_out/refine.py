@@ -84,15 +84,13 @@ class Refinement:
         for _ in range(2):  # what rounding mixed in from the other directions would swamp it
             weak += self._strong(removals, widths, rows.descent(weak, None, False)[0])
         products = _parts(-rows.descent(weak, None, False)[0], widths)
-        # A numerical rank may have been set by the very rows that go.
-        least = 0.0 if self.route.solution.space is None else 1e-9
         held, unseen = [], []
         for removal, part, product in zip(removals, _parts(weak, widths), products, strict=True):
             removal.weak, curvature = part, part.T @ product
             if not np.isfinite(curvature).all():
                 continue
             noise = 1e5 * EPS * np.linalg.norm(self.scale * part)
-            if np.linalg.eigvalsh(curvature)[0] > max(least, noise**2):
+            if np.linalg.eigvalsh(curvature)[0] > noise**2:
                 removal.inverse = np.linalg.pinv(curvature, hermitian=True, rtol=0)
                 held.append(removal)
             elif self._cleaned(removal):
@@ -201,6 +199,8 @@ def refined(route: Primal, groups: Array) -> Iterator[tuple[int, Refit]]:
     """The refits of as many of these groups as refinement can reach."""
     p, c = route.solution.theta.shape
     room = 2**21 + p * min(p, route.model.n)
+    # A group with most of the rows may have set the frame and the numerical rank.
+    groups = groups[2 * route.groups.sums(1.0 * (route.weights > 0))[groups] <= route.rows.weighty]
     removals, held = [], 0
     for group in groups.tolist():
         removals.append(Removal.of(route, group))

@@ -1,0 +1,96 @@
+"""Leave-out against its peers, with the fit included on both sides."""
+
+import numpy as np
+import pytest
+
+import leverage as lv
+
+ALPHAS = np.geomspace(1e-3, 1e4, 30)
+
+
+def problem(n, d):
+    """X, y and groups of ten rows in random order."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((n, d))
+    return X, X @ rng.standard_normal(d) / d**0.5 + rng.standard_normal(n), rng.permutation(n) // 10
+
+
+def by_group(X, y, groups):
+    return lv.leave_out(lv.ridge(X, y, 1.0), groups).outputs
+
+
+def by_row(X, y):
+    return lv.leave_out(lv.ridge(X, y, 0.0))
+
+
+def influence(X, y):
+    api = pytest.importorskip("statsmodels.api")
+    return api.OLS(y, api.add_constant(X)).fit().get_influence()
+
+
+def test_groups(race):
+    cvmatrix = pytest.importorskip("cvmatrix.cvmatrix")
+    X, y, groups = problem(50_000, 256)
+
+    def peer():
+        folds = cvmatrix.CVMatrix(center_X=True, center_Y=True, scale_X=False, scale_Y=False)
+        folds.fit(X, y[:, None])
+        out = np.empty(len(y))
+        for rows in np.argsort(groups).reshape(-1, 10):
+            (gram, right), (x_mean, _, y_mean, _) = folds.training_XTX_XTY(rows)
+            gram.flat[:: len(gram) + 1] += 1.0
+            out[rows] = ((X[rows] - x_mean) @ np.linalg.solve(gram, right) + y_mean)[:, 0]
+        return out
+
+    np.testing.assert_allclose(by_group(X, y, groups), peer(), atol=1e-11)
+    peers = {"cvmatrix and a solve per fold": peer}
+    race("5,000 groups out, 50,000 × 256", lambda: by_group(X, y, groups), peers, 15)
+
+
+def test_path(race):
+    from sklearn.linear_model import RidgeCV
+
+    X, y, _ = problem(50_000, 256)
+    squares = RidgeCV(ALPHAS, store_cv_results=True).fit(X, y).cv_results_
+    np.testing.assert_allclose(lv.ridge_path(X, y, ALPHAS).errors, squares.mean(axis=0), rtol=1e-10)
+    peers = {"RidgeCV": lambda: RidgeCV(ALPHAS).fit(X, y)}
+    race("30 penalties, 50,000 × 256", lambda: lv.ridge_path(X, y, ALPHAS), peers, 10)
+
+
+def test_dfbetas(race):
+    X, y, _ = problem(1_500, 40)
+    np.testing.assert_allclose(by_row(X, y).dfbetas, influence(X, y).dfbetas, atol=1e-11)
+    peers = {"statsmodels": lambda: influence(X, y).dfbetas}
+    race("DFBETAS, 1,500 × 40", lambda: by_row(X, y).dfbetas, peers, 300)
+
+
+@pytest.mark.parametrize(("n", "d"), [(1_500, 40), (50_000, 256)])
+def test_hat_and_cooks_distance(race, n, d):
+    X, y, _ = problem(n, d)
+
+    def ours():
+        out = by_row(X, y)
+        return out.hat, out.cooks_distance
+
+    def peer():
+        out = influence(X, y)
+        return out.hat_matrix_diag, out.cooks_distance[0]
+
+    np.testing.assert_allclose(ours(), peer(), rtol=1e-9, atol=1e-15)
+    race(f"hat and Cook's distance, {n:,} × {d}", ours, {"statsmodels": peer})
+
+
+@pytest.mark.parametrize(
+    ("name", "n", "d", "job"),
+    [
+        ("groups", 50_000, 256, by_group),
+        ("penalties", 50_000, 256, lambda X, y, _: lv.ridge_path(X, y, ALPHAS)),
+        ("DFBETAS", 1_500, 40, lambda X, y, _: by_row(X, y).dfbetas),
+    ],
+)
+def test_time_is_linear_in_the_rows(race, name, n, d, job):
+    """A ratio of 1 is linear."""
+    large = problem(10 * n, d)
+    small = problem(n, d)
+    peers = {"ten runs on a tenth": lambda: [job(*small) for _ in range(10)]}
+    race(f"{name}, {10 * n:,} × {d}", lambda: job(*large), peers, 1)
