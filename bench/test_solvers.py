@@ -23,15 +23,20 @@ def problem(n, d):
 
 
 def least_seconds(jobs):
-    """The jobs take turns, so that a slow moment hits all; clear losers drop out early."""
-    best, began, turns = dict.fromkeys(jobs, np.inf), time.perf_counter(), 0
-    while turns < 3 or time.perf_counter() - began < 0.15:
-        for name, job in jobs.items():
-            if turns < 1 or best[name] < 3 * min(best.values()) or name == "auto":
-                start = time.perf_counter()
-                job()
-                best[name] = min(best[name], time.perf_counter() - start)
-        turns += 1
+    """The jobs take turns, so that a slow moment hits all; clear losers run once."""
+    best = dict.fromkeys(jobs, np.inf)
+
+    def turn(names):
+        for name in names:
+            start = time.perf_counter()
+            jobs[name]()
+            best[name] = min(best[name], time.perf_counter() - start)
+
+    turn(jobs)
+    close = [name for name in jobs if name == "auto" or best[name] < 3 * best["auto"]]
+    time.sleep(0.15)  # for SciPy's BLAS threads to stop spinning after a QR
+    for _ in range(int(np.clip(0.03 / best["auto"], 2, 100))):
+        turn(close)
     return best
 
 

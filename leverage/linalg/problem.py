@@ -146,11 +146,13 @@ class Problem:
         lead, p = self.frame.lead, self.size
         check_size((p, p), "The Gram matrix", "For wide X, solver='auto' works in the rows.")
         gram, sums, squares = np.zeros((p, p)), np.zeros(()), np.zeros(())
+        # NumPy mirrors the product's triangle, which is slow at a stride that is a power of two.
+        part = np.empty((p - lead, (p - lead) | 1))[:, : p - lead]
         for block in self.blocks(32 * CACHED, least=p):  # fewer would be slowed by the sum
             block = block if weighted else block._replace(w=None)
             residual = block.y if theta is None else block.y - self.frame.times(block.x, theta)
             x = block.weighted(block.x, 0.5)
-            gram[lead:, lead:] += x.T @ x
+            gram[lead:, lead:] += np.matmul(x.T, x, out=part)
             both = block.weighted(np.concatenate([np.ones((len(x), lead)), residual], axis=1))
             sums = sums + self.frame.transposed_times(block.x, both)
             squares = squares + np.einsum("ij,ij->j", both[:, lead:], residual)

@@ -89,7 +89,7 @@ def woodbury_cost(deletion: Deletion) -> float:
     if type(deletion.before) is not Solution or m > 8192 or (k and stored and k + m > 32 + p // 2):
         return np.inf
     flops = m * p * (p + 4 * k + m * (2 if k else 1)) + m**3 / 2
-    return 5e-5 + 2 * FLOP * flops + ENTRY * (p * (p + 3 * k + 6 * m) + 12 * m * m)
+    return 5e-5 + 1.2 * FLOP * flops + ENTRY * (p * (p + 3 * k + 6 * m) + 12 * m * m)
 
 
 def downdate_cost(deletion: Deletion) -> float:
