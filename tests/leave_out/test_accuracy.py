@@ -61,6 +61,23 @@ def test_the_plain_shortcut_fails_where_leave_out_does_not(twist):
     assert relative(lv.leave_out(case.fit()).outputs[row], truth) <= FLOOR
 
 
+@pytest.mark.parametrize(
+    ("seed", "design", "twist"),
+    [
+        (297, "units", "none"),  # exact zeros take a direction out of the row space
+        (2341, "conditioned", "huge target"),  # a large start leaves rounding in the null space
+        (2766, "repeated columns", "placeholder"),  # a coefficient must be exactly zero
+        (3258, "repeated columns", "uneven weights"),  # only the intercept shows the loss
+        (3814, "units", "most rows"),  # a large penalty makes the coefficients small
+        (4041, "times", "none"),  # a far origin magnifies the error of a wide fit
+    ],
+)
+def test_rare_cases(seed, design, twist):
+    case, rng = hard(seed, design, twist), np.random.default_rng(seed)
+    labels = None if rng.random() < 0.5 else grouping(case, rng)
+    check(case, labels, range(len(case.X) if labels is None else len(set(labels))))
+
+
 def _effects(rng, coding):
     labels = rng.permutation(np.arange(90) % 12)
     ones, other = np.eye(12)[labels], rng.standard_normal((90, 3))

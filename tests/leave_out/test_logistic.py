@@ -10,6 +10,9 @@ from numpy.testing import assert_allclose
 import leverage as lv
 from tests.ridge.oracles import EPS, THRESHOLD
 
+PROMISE = 1e-8
+"""How near its minimiser a logistic fit is."""
+
 
 def problem(seed, n=40, d=3, classes=2):
     rng = np.random.default_rng(seed)
@@ -68,8 +71,9 @@ def test_chosen_rows_are_exact(classes):
         refit = lv.logistic(
             *(np.delete(a, [20, row], 0) for a in (X, y)), sample_weight=np.delete(w, [20, row])
         )
-        assert_allclose(out.coef_change[place], model.coef - refit.coef, 0, 1e-9)
-        assert_allclose(out.outputs[place], refit.outputs(X)[row], 0, 1e-9)
+        reach = 1 + np.abs(X[row]).sum()
+        assert_allclose(out.coef_change[place], model.coef - refit.coef, 0, 2 * PROMISE)
+        assert_allclose(out.outputs[place], refit.outputs(X)[row], 0, 2 * PROMISE * reach)
         assert out.cooks_distance[place] == every.cooks_distance[place]
     grouped = lv.leave_out(model, ["ab"[k % 2] for k in range(40)], exact="b")
     assert grouped.is_exact.tolist() == [False, True]

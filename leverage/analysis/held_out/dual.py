@@ -122,12 +122,21 @@ class Dual(ExactRoute):
         self.objective = alpha * left
         self.lost[:] = not alpha
         coef = rowwise.noise(energy, size + moved, norms(np.ravel(reach * rowwise.white)), 1.0)
-        sure = (error <= TOLERANCE * self._size()) & (coef <= TOLERANCE * energy)
+        coef *= min(1.0, max(self.hat.sum() - self.frame.lead, EPS) ** 0.5)
+        sure = (error <= TOLERANCE * self._size()) & (coef <= TOLERANCE * self._coef_size())
         if alpha and not groups.given:
             sure &= left >= energy**2 / 100
         # Here it is a small hat value that comes from a subtraction.
         faint = groups.sums(1.0 * ~(alpha * self.inverse.diagonal() < 1 - 1e-4)) > 0
         self.doubtful = ~sure.all(axis=1) | faint
+
+    def _coef_size(self) -> Array:
+        """(c,), what an error in the coefficients is relative to; a far origin magnifies it."""
+        theta, shift = self.model._theta, self.frame.x_shift
+        size = norms(theta[self.frame.lead :])
+        if shift is None:
+            return size
+        return np.asarray(np.fmin(size, (size + np.abs(theta[0])) / np.abs(shift).max()))
 
     @cached_property
     def freedom(self) -> float:

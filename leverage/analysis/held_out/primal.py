@@ -105,10 +105,10 @@ class Primal(ExactRoute):
         u = solution.noise[0] + solution.unit * (share * held if solution.orthogonal else step)
         v = solution.noise[1] + solution.unit * (step if solution.orthogonal else 0.0)
         own = EPS * (share * size + share**2 * held)
-        outputs = 2 * (u * column + v * target + own) / self.slack[:, None]
+        outputs = (u * column + v * target + own) * (5 / self.slack[:, None] - 3)
         reach = norms(solution.scale[:, None] * self.probes).reshape(2, PROBES).mean(axis=1)
         coef = (u - solution.noise[0]) * reach[0] + (v - solution.noise[1]) * reach[1]
-        coef += column * outputs
+        coef = (coef + column * outputs) * self._exposure(size)
         sure = (outputs <= TOLERANCE * self._size()) & (coef <= TOLERANCE * (size + step))
         kept = self.objective >= self.total / 100
         if not self.groups.given:  # the statistics of a row divide by these two
@@ -116,6 +116,18 @@ class Primal(ExactRoute):
         self.doubtful = ~sure.all(axis=1)
         self.mild = (self.slack >= 0.25) & kept.all(axis=1)
         del self.images
+
+    def _exposure(self, size: Array) -> Array:
+        """(c,), how much more of the coefficients an error is than of them in scaled columns."""
+        probes, lead = self.probes[:, :PROBES], self.frame.lead
+        plain = np.linalg.norm(self.frame.unshifted(probes), axis=1)
+        coef = norms(self.model._theta[lead:])
+        shares = norms(plain[lead:]) / coef + plain[0] * lead / (
+            coef + np.abs(self.model._theta[0])
+        )
+        return np.asarray(
+            np.fmax(shares * size / np.linalg.norm(self.solution.scale[:, None] * probes), 1.0)
+        )
 
     def _solved(self, force: Array) -> Iterator[tuple[Array, Array]]:
         """H⁻¹ Σ √w aᵀ force over each group, in blocks of shape (p, k, columns)."""

@@ -123,11 +123,15 @@ class Refinement:
     def _step(self, removal: Removal, theta: Array, descent: Array, step: Array) -> None:
         """Add the move along the weak directions to `step`."""
         weak = removal.weak
+        if (space := self.route.solution.space) is not None:
+            # No gradient shows what the rounding of a large start left in the null space.
+            step -= space.null_step((theta + step)[self.lead :])
         if removal.inverse is not None:
             step += weak @ (removal.inverse @ (weak.T @ descent))
         elif weak.size:  # least norm, whatever the penalty
             weak = weak / norms(weak[self.lead :])
-            step -= weak @ np.linalg.lstsq(weak[self.lead :], (theta + step)[self.lead :])[0]
+            coef = weak[self.lead :]  # unlike a QR, the normal equations keep its zeros exact
+            step -= weak @ np.linalg.solve(coef.T @ coef, coef.T @ (theta + step)[self.lead :])
 
     def _change(self, theta: Array, step: Array) -> float:
         """The relative size of a step, in the coefficients and in their columns' units."""
