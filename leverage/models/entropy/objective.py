@@ -87,7 +87,8 @@ class Objective:
         self.penalty[: int(free)] = 0.0
         self.free, self.precise = free, False
         runs = rows.others and self.n * self.size > CACHED // 8 * len(rows.marked)
-        self._source = (Runs if runs else Rows)(**vars(rows) | {"store": copy(rows.store)})
+        kind = Runs if runs else Rows
+        self._source = kind(copy(rows.store), rows.marked, rows.others, rows.weighty)
         # Blocks that are copies must fit the inner cache; views gain more from BLAS threads.
         views = runs and frame.x_shift is None and rows.store.x.dtype == np.float64
         self._entries = KEPT if views else CACHED // 2
