@@ -138,7 +138,7 @@ class Logistic(Linear):
         inverse = known.inverse.without(lost, ranks, min(factor_costs(objective, FINE)))
         if inverse is None or not factorable(objective):
             return self._refitted(objective)
-        theta = known.point.theta
+        theta, objective.screen = known.point.theta, known.screen and known.screen.without(ranks)
         gradient = known.point.gradient - (lost.at(theta).gradient - lost.penalty * theta)
         start = Point(theta, np.delete(known.point.logits, ranks, axis=0), gradient)
         return self._holding(rest, minimise(objective, start, inverse))
@@ -171,13 +171,14 @@ class Logistic(Linear):
         """The curvature of each feature's shift common to all classes, which softmax ignores.
 
         It is alpha, unless that is so far below the feature's square that rounding in a gradient
-        would become a shift of the logits. A free intercept gets the curvature of one row.
+        would become a shift of the logits. A free intercept gets about that of one row. Values
+        other than alpha all differ, so that the penalty never looks like a multiple of I.
         """
         x, weights = np.abs(self._rows.sample().x), self._rows.targets()[1]
         weight = 1.0 if weights is None else float(weights.mean())
         sizes = np.r_[np.ones(self._lead), np.maximum(x[len(x) // 8], x[-1 - len(x) // 8])]
-        out: Array = np.maximum(self.alpha, 1e-6 * weight * sizes**2)
-        out[: int(self._free)] = weight
+        out: Array = np.maximum(self.alpha, np.linspace(5e-7, 1e-6, len(sizes)) * weight * sizes**2)
+        out[: int(self._free)] = weight + 2 * self.alpha
         return out
 
     def _penalise(self, theta: Array) -> Array:

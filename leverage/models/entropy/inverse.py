@@ -8,11 +8,10 @@ import numpy as np
 
 from leverage.linalg import compensated, krylov
 from leverage.linalg.arrays import EPS, Array, gaussian, norms
-from leverage.linalg.factors import Factor, LowRank, Triangular, Woodbury, cholesky
+from leverage.linalg.factors import Factor, Triangular, Woodbury, cholesky
 from leverage.linalg.problem import Frame
-from leverage.linalg.spectrum import Spectrum
 from leverage.models.entropy.hessian import Hessian, Terms
-from leverage.models.entropy.objective import KEPT, Objective, Point
+from leverage.models.entropy.objective import Objective, Point, Screen
 
 LARGEST = 8192
 """Unknowns up to which the Hessian is factored."""
@@ -41,34 +40,26 @@ def factor_costs(objective: Objective, times: float) -> tuple[float, float]:
 
 
 def factorable(objective: Objective) -> bool:
-    """Whether to factor. Where X is wide, a few terms hold all the curvature instead."""
+    """Whether to factor. Where X is wide, conjugate gradients need few steps and are cheaper."""
     size = max(objective.width - 1, 1) * objective.size
     return size <= 128 or (size <= LARGEST and objective.size <= 2 * objective.n)
 
 
-def _joined(parts: list[Terms]) -> Terms:
-    return Terms(*map(np.concatenate, zip(*parts, strict=True)))
-
-
 @dataclass(frozen=True, eq=False)
-class Scaled(Factor):
-    """A factor over all classes, in these units of shape (classes, p), for their differences."""
+class Diagonal(Factor):
+    """W = 1 / units over all logits, as (width, p), for their differences from the last."""
 
-    inner: Factor
     units: Array
-    size: int
 
     def whiten(self, rows: Array) -> Array:
-        if self.size < self.units.size:
-            reference = rows.reshape(len(rows), -1, self.units.shape[1]).sum(axis=1)
-            rows = np.concatenate([rows, -reference], axis=1)
-        return self.inner.whiten(rows / self.units.ravel())
+        width, p = self.units.shape
+        if width > 1:
+            rows = np.hstack([rows, -rows.reshape(len(rows), width - 1, p).sum(axis=1)])
+        return np.asarray(rows / self.units.ravel())
 
     def unwhiten(self, columns: Array) -> Array:
-        out = self.inner.unwhiten(columns).reshape(*self.units.shape, -1) / self.units[..., None]
-        return np.reshape(
-            out[:-1] - out[-1] if self.size < self.units.size else out, (self.size, -1)
-        )
+        out = columns.reshape(*self.units.shape, columns.shape[1]) / self.units[..., None]
+        return np.concatenate(out[:-1] - out[-1] if len(out) > 1 else out)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,31 +98,15 @@ class Inverse:
         return cls(hessian, factor, diagonal, np.arange(objective.n), condition)
 
     @classmethod
-    def rough(cls, objective: Objective, hessian: Hessian, count: int) -> Self:
-        """The `count` largest terms, and the diagonal of all the others."""
-        data = hessian.diagonal(objective)
-        classes, penalty = objective.width, objective.penalty.T
-        count = min(count, 4 * KEPT // (classes * objective.size))
-        rest, roots = data[:classes], np.empty((0, classes * objective.size))
-        if count:
-            drawn = hessian.sampled(objective, data, 1.0).scores
-            assert drawn is not None
-            best = []
-            for terms in hessian.terms():
-                share = terms.weight * (
-                    drawn[terms.row, terms.first] + drawn[terms.row, terms.second]
-                )
-                top = np.argsort(-share)[:count]
-                best.append((terms.only(top), share[top]))
-            top = np.argsort(-np.concatenate([share for _, share in best]))[:count]
-            terms = _joined([terms for terms, _ in best]).only(top)
-            roots = terms.roots(objective.design(terms.row), classes)
-            # The floor stands in for the penalty that a free intercept lacks.
-            rest = np.maximum(rest - (roots * roots).sum(axis=0).reshape(rest.shape), 1e-8 * rest)
-        units, size = np.sqrt(rest + penalty), hessian.rank * objective.size
-        spectrum = Spectrum.of(roots / units.ravel()) if count else Spectrum(np.empty(0), roots.T)
-        factor = Scaled(LowRank(spectrum, 1.0), units, size)
-        return cls(hessian, factor, data[:-1] + penalty, np.arange(objective.n))
+    def rough(cls, objective: Objective, hessian: Hessian) -> Self:
+        """From the diagonal alone."""
+        diagonal = hessian.diagonal(objective) + objective.penalty.T
+        squares = diagonal[: objective.width].copy()
+        # Features of like size get one unit. Steps then stay among the combinations of the rows,
+        # and off those a wide X has only the slight curvature of the penalty.
+        features = squares[:, objective.frame.lead :]
+        np.maximum(features, 4 * np.median(features, axis=1, keepdims=True), out=features)
+        return cls(hessian, Diagonal(np.sqrt(squares)), diagonal[:-1], np.arange(objective.n))
 
     def without(self, gone: Objective, ranks: Array, budget: float) -> Self | None:
         """Less the terms of these rows; None if that would lose digits or take too long."""
@@ -139,7 +114,7 @@ class Inverse:
         if self.condition >= CONDITION or len(ranks) > 2 * size:
             return None
         rows = self.places[ranks]
-        terms = _joined(list(hessian.terms(rows)))
+        terms = Terms(*map(np.concatenate, zip(*hessian.terms(rows), strict=True)))
         count = len(terms.row) + (factor.columns.shape[1] if isinstance(factor, Woodbury) else 0)
         if count > 2 * size or 2 * PRODUCT * len(terms.row) * (size + count) ** 2 > budget:
             return None
@@ -152,6 +127,15 @@ class Inverse:
             if not np.square(factor.columns).sum() * self.condition <= CONDITION:
                 return None
         return replace(self, factor=factor, places=np.delete(self.places, ranks))
+
+    def screen(self, objective: Objective) -> Screen | None:
+        """For the next deletion, if a change that slips through it cannot matter."""
+        if objective.small or objective.precise or self.condition > 1e4:
+            return None
+        if objective.screen is not None:
+            return objective.screen
+        squares = self.diagonal.min(axis=0) / self.hessian.variances.sum()
+        return Screen.of(objective, np.sqrt(squares[objective.frame.lead :]))
 
     def solve(self, gradient: Array) -> Array:
         """For a gradient in the shape of θ."""

@@ -5,12 +5,13 @@ from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from leverage.data.rows import Rows
 from leverage.linalg import compensated
-from leverage.linalg.arrays import Array
+from leverage.linalg.arrays import Array, gaussian
 from leverage.linalg.problem import CACHED, Block, Frame, Problem
 from leverage.models.losses import Sigmoid, Softmax
 
@@ -69,10 +70,36 @@ class Point:
         return np.asarray(np.maximum(loss.probabilities(self.logits), 1e-290))
 
 
+class Screen(NamedTuple):
+    """Each row's product with one random direction, which costs a sixth of a fingerprint.
+
+    A row that keeps its product to 1e-12 of the features' sizes has changed by no more than
+    rounding. Any other row has its fingerprint checked.
+    """
+
+    direction: Array
+    products: Array
+
+    @classmethod
+    def of(cls, objective: "Objective", sizes: Array) -> "Screen":
+        drawn = gaussian(len(sizes))
+        direction = (drawn + np.sign(drawn)) / sizes
+        return cls(direction, np.concatenate([x @ direction for _, x in objective.streamed()]))
+
+    def without(self, ranks: Array) -> "Screen":
+        return Screen(self.direction, np.delete(self.products, ranks))
+
+    def check(self, rows: Rows, places: slice, x: Array) -> None:
+        same = np.abs(x @ self.direction - self.products[places]) <= 1e-12
+        if not same.all():
+            rows.take(places.start + np.flatnonzero(~same))
+
+
 class Objective:
     """Σ wᵢ ℓᵢ + alpha‖θ‖²/2 for the length of one call, in which X is checked once.
 
     Attributes:
+        screen: A quicker check of X than its fingerprints, if an earlier call left one.
         precise: Whether gradients are summed with about 40 extra bits.
     """
 
@@ -85,26 +112,31 @@ class Objective:
         self.counted = slice(None) if weights is None else weights > 0
         self.penalty = np.full((self.size, 1), alpha)
         self.penalty[: int(free)] = 0.0
-        self.free, self.precise = free, False
+        self.free, self.precise, self.small = free, False, self.n * self.size <= KEPT
+        self.screen: Screen | None = None
+        self._checked = False
         runs = rows.others and self.n * self.size > CACHED // 8 * len(rows.marked)
         kind = Runs if runs else Rows
         self._source = kind(copy(rows.store), rows.marked, rows.others, rows.weighty)
         # Blocks that are copies must fit the inner cache; views gain more from BLAS threads.
         views = runs and frame.x_shift is None and rows.store.x.dtype == np.float64
         self._entries = KEPT if views else CACHED // 2
-        self._kept = frame.centre(rows.dense().x) if self.n * self.size <= KEPT else None
+        self._kept = frame.centre(rows.dense().x) if self.small else None
 
     def blocks(self, entries: int = CACHED // 2) -> Iterator[tuple[slice, Array]]:
         """The centred inputs, with their places among the rows."""
         if self._kept is not None:
             yield slice(None), self._kept
             return
-        start = 0
+        start, screen = 0, None if self._checked else self.screen
+        self._source.store.watched &= screen is None  # on our own copy of the store
         for block in self._source.blocks(max(entries // self.size, 16)):
             x = self.frame.centre(block.x)
-            yield slice(start, start := start + x.shape[0]), x
-        # All rows have passed their check. The store is our own, so no other reader is affected.
-        self._source.store.watched = False
+            places = slice(start, start := start + x.shape[0])
+            if screen is not None:
+                screen.check(self.rows, places, x)
+            yield places, x
+        self._checked, self._source.store.watched = True, False
 
     def streamed(self) -> Iterator[tuple[slice, Array]]:
         """`blocks` for a pass that only multiplies them."""

@@ -17,7 +17,7 @@ from leverage.linalg.secant import Secants, flatten
 from leverage.models.entropy import inverse as inverses
 from leverage.models.entropy.hessian import Hessian
 from leverage.models.entropy.inverse import Inverse
-from leverage.models.entropy.objective import Objective, Point, centred
+from leverage.models.entropy.objective import Objective, Point, Screen, centred
 
 PROMISE = 1e-8
 """The largest error of a result; see `Search.error`."""
@@ -45,6 +45,7 @@ class Minimum:
     inverse: Inverse
     distance: float
     rounding: float
+    screen: Screen | None
 
 
 def _norm(a: Array) -> float:
@@ -73,13 +74,13 @@ class Search:
         if inverse is None and self.price() < CHEAP:
             self.rebuild()
         else:
-            self.inverse = inverse or Inverse.rough(objective, Hessian.at(objective, start), 0)
+            self.inverse = inverse or Inverse.rough(objective, Hessian.at(objective, start))
             self.secants = Secants(self.inverse.solve, rescale=inverse is None)
 
     def price(self) -> float:
         """What a new factor costs, in passes."""
         if not self.dense:
-            return 0.0 if self.informed else 10.0
+            return 0.0 if self.informed else 100.0
         cost = min(inverses.factor_costs(self.objective, self.times))
         return cost / inverses.pass_cost(self.objective)
 
@@ -92,7 +93,7 @@ class Search:
             self.inverse = Inverse.factored(objective, hessian, self.times)
             self.secants, self.times = Secants(self.inverse.solve), 4 * self.times
         else:
-            self.inverse = Inverse.rough(objective, hessian, 256)
+            self.inverse = Inverse.rough(objective, hessian)
         self.age, self.strayed, self.informed, self.plain = 0, 1.0, True, False
 
     def run(self, keep: bool) -> Minimum:
@@ -168,7 +169,10 @@ class Search:
             raise self.failure(f"rounding leaves an error of about {distance:.0e}")
         if not decrement <= 1e-4 * inverse.hessian.variances.sum():
             raise self.failure("a change in their last digit moves the logits too far")
-        return Minimum(frame, here, inverse, distance + EPS * (1 + _norm(theta)), rounding)
+        distance += EPS * (1 + _norm(theta))
+        if not self.dense:  # what conjugate gradients may have left
+            distance += min(TOLERANCE / 10, _norm(here.gradient) / objective.alpha)
+        return Minimum(frame, here, inverse, distance, rounding, inverse.screen(objective))
 
     def advance(self, step: Array, plain: bool = False) -> None:
         """Take the step, or a multiple that the logits along it show to be better."""
