@@ -198,7 +198,7 @@ class Logistic(Linear):
         hessian = Hessian.at(objective, objective.at(objective.frame.shifted(self._theta)))
         # A forecast is solved once and not iterated, so Cholesky may lose only a few digits.
         inverse = Inverse.factored(objective, hessian, None, CONDITION**0.5)
-        return Whole(inverse, objective.frame, self._common)
+        return None if inverse.rough else Whole(inverse, objective.frame, self._common)
 
     def _preconditioner(self) -> Callable[[Array], Array] | None:
         if self._minimum is None:

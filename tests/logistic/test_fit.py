@@ -107,7 +107,7 @@ def test_a_long_chain_loses_nothing(classes, route):
 def test_a_fill_value_is_fitted_or_named(route):
     fit_and_forget(drawn(fill_value, 2, 0), True)
     case = drawn(fill_value, 3, 0)
-    with pytest.raises(lv.PrecisionError, match=r"Row \d+ has a logit of"):
+    with pytest.raises(lv.PrecisionError, match=r"Row \d+ of X has a norm of 1e\+30"):
         lv.logistic(case.X, case.y)
 
 

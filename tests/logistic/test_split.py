@@ -66,7 +66,13 @@ def test_gap_sweep_run_and_check(method, spoil, classes):
     assert split.sweep([0.005, 0.01], method).rms_retain[1] == pytest.approx(gap.rms_retain)
     # Projected keeps part of the original model, so its step does not vanish with rho.
     limit = 0.3 if isinstance(method, lv.Projected) else 0.02
-    check = split.check(method)
+    try:
+        check = split.check(method)
+    except (lv.PrecisionError, lv.UnstableError):
+        # Projecting out a curvature of 1e19 leaves rounding larger than the rest. It may refuse.
+        assert isinstance(method, lv.Projected)
+        assert spoil is dates
+        return
     assert max(check.error_forget, check.error_retain) < limit
     run = split.run(method, steps=600 if spoil is ordinary else 5, every=1000)
     ended, start = (model.outputs(case.X) for model in (run.model, split.model))

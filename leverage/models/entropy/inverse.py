@@ -45,6 +45,12 @@ def factorable(objective: Objective) -> bool:
     return size <= 128 or (size <= LARGEST and objective.size <= 2 * objective.n)
 
 
+def orthogonal(objective: Objective, hessian: Hessian) -> bool:
+    """Whether QR is affordable. It needs a full row for each pair of classes."""
+    rank = hessian.rank
+    return rank <= 2 or objective.n * rank**4 * objective.size**2 <= 1e10
+
+
 @dataclass(frozen=True, eq=False)
 class Diagonal(Factor):
     """W = 1 / units over all logits, as (width, p), for their differences from the last."""
@@ -82,7 +88,10 @@ class Inverse:
     def factored(
         cls, objective: Objective, hessian: Hessian, times: float | None, limit: float = CONDITION
     ) -> Self:
-        """By Cholesky, or by QR past this condition number; from a sample if that is cheaper."""
+        """By Cholesky, from `times` terms a parameter if that is cheaper than all.
+
+        Past the condition number `limit` it takes QR, or where that is too slow, a rough factor.
+        """
         whole, sample = factor_costs(objective, times or np.inf)
         if times and 1.5 * sample < whole:
             hessian = hessian.sampled(objective, hessian.diagonal(objective), times)
@@ -91,15 +100,16 @@ class Inverse:
         with suppress(np.linalg.LinAlgError):
             factor = cholesky(matrix)
             condition = float((diagonal / factor.upper.diagonal() ** 2).max())
-        del matrix
-        if not condition <= limit:
+        if not condition <= limit and orthogonal(objective, hessian):
             factor, condition = Triangular.of(hessian.triangle(objective)), CONDITION
+        elif not condition <= CONDITION:
+            factor, condition = cholesky(matrix, 10 * diagonal / CONDITION), np.inf
         diagonal = diagonal.reshape(hessian.rank, -1)
         return cls(hessian, factor, diagonal, np.arange(objective.n), condition)
 
     @classmethod
-    def rough(cls, objective: Objective, hessian: Hessian) -> Self:
-        """From the diagonal alone."""
+    def of_diagonal(cls, objective: Objective, hessian: Hessian) -> Self:
+        """A rough factor that costs one pass."""
         diagonal = hessian.diagonal(objective) + objective.penalty.T
         squares = diagonal[: objective.width].copy()
         # Features of like size get one unit. Steps then stay among the combinations of the rows,
@@ -107,6 +117,11 @@ class Inverse:
         features = squares[:, objective.frame.lead :]
         np.maximum(features, 4 * np.median(features, axis=1, keepdims=True), out=features)
         return cls(hessian, Diagonal(np.sqrt(squares)), diagonal[:-1], np.arange(objective.n))
+
+    @property
+    def rough(self) -> bool:
+        """Whether the factor is only a preconditioner for `iterated`."""
+        return self.condition == np.inf
 
     def without(self, gone: Objective, ranks: Array, budget: float) -> Self | None:
         """Less the terms of these rows; None if that would lose digits or take too long."""
@@ -177,7 +192,7 @@ class Inverse:
         right = sums.reshape(-1, 1) * gaussian(sums.size, 3)
         right *= compensated.GAIN if objective.precise else 1.0
         # A rough factor may miss a direction that only the penalty holds.
-        steps = right / objective.alpha if self.condition == np.inf else self.factor.solve(right)
+        steps = right / objective.alpha if self.rough else self.factor.solve(right)
         return hessian.expanded(steps[:, [norms(steps).argmax()]])[..., 0], limit
 
 

@@ -6,10 +6,12 @@ Where the Hessian is too large to factor, conjugate gradients give Newton's step
 """
 
 from dataclasses import dataclass
+from functools import partial
 from math import sqrt
 
 import numpy as np
 
+from leverage.data.ids import shown
 from leverage.errors import PrecisionError
 from leverage.linalg.arrays import EPS, Array
 from leverage.linalg.problem import Frame
@@ -74,7 +76,7 @@ class Search:
         if inverse is None and self.price() < CHEAP:
             self.rebuild()
         else:
-            self.inverse = inverse or Inverse.rough(objective, Hessian.at(objective, start))
+            self.inverse = inverse or Inverse.of_diagonal(objective, Hessian.at(objective, start))
             self.secants = Secants(self.inverse.solve, rescale=inverse is None)
 
     def price(self) -> float:
@@ -87,13 +89,15 @@ class Search:
     def rebuild(self) -> None:
         objective, self.spent = self.objective, self.spent + self.price()
         hessian = Hessian.at(objective, self.here)
-        self.secants = Secants(lambda gradient: self.inverse.iterated(objective, gradient))
-        vars(self).pop("inverse", None)  # so that two large factors are not held at once
+        for name in ("inverse", "secants"):  # so that two large factors are not held at once
+            vars(self).pop(name, None)
         if self.dense:
             self.inverse = Inverse.factored(objective, hessian, self.times)
-            self.secants, self.times = Secants(self.inverse.solve), 4 * self.times
         else:
-            self.inverse = Inverse.rough(objective, hessian)
+            self.inverse = Inverse.of_diagonal(objective, hessian)
+        iterated = partial(self.inverse.iterated, objective)
+        self.secants = Secants(iterated if self.inverse.rough else self.inverse.solve)
+        self.times = min(4 * self.times, 1e30)
         self.age, self.strayed, self.informed, self.plain = 0, 1.0, True, False
 
     def run(self, keep: bool) -> Minimum:
@@ -135,14 +139,15 @@ class Search:
     def judge(self, step: Array, stalled: bool) -> Minimum | Array | None:
         """When steps are small or stop shrinking: the result, or a step that is still needed, or
         None after sharpening the factor, the gradient or the evidence."""
-        objective, here, inverse = self.objective, self.here, self.inverse
-        doubt = inverse.doubt(objective, here.probabilities)
-        rough = doubt > 2 or inverse.hessian.scores is not None
-        if not self.informed or doubt > 100 or (stalled and rough):
+        objective, here = self.objective, self.here
+        doubt = self.inverse.doubt(objective, here.probabilities)
+        loose = doubt > 2 or self.inverse.hessian.scores is not None
+        if not self.informed or doubt > 100 or (stalled and loose):
             self.rebuild()
             self.best, self.stalls = np.inf, 0
             return None
-        if not self.dense:
+        inverse = self.inverse
+        if inverse.rough:
             newton = -inverse.iterated(objective, here.gradient, objective.alpha * TOLERANCE / 10)
         else:
             newton = -inverse.solve(here.gradient) if self.secants.pairs else step
@@ -170,7 +175,7 @@ class Search:
         if not decrement <= 1e-4 * inverse.hessian.variances.sum():
             raise self.failure("a change in their last digit moves the logits too far")
         distance += EPS * (1 + _norm(theta))
-        if not self.dense:  # what conjugate gradients may have left
+        if inverse.rough:  # what conjugate gradients may have left
             distance += min(TOLERANCE / 10, _norm(here.gradient) / objective.alpha)
         return Minimum(frame, here, inverse, distance, rounding, inverse.screen(objective))
 
@@ -218,11 +223,12 @@ class Search:
 
     def failure(self, cause: str) -> PrecisionError:
         objective = self.objective
-        sizes = np.abs(self.here.logits).max(axis=1) * (objective.weights[:, 0] > 0)
+        squares = [(x * x) @ np.ones(x.shape[1]) for _, x in objective.blocks()]
+        sizes = np.sqrt(np.concatenate(squares)) * (objective.weights[:, 0] > 0)
         remedy = "Raise alpha, scale the features alike, or drop redundant features."
-        if sizes.max() > 1e9:
-            row = objective.rows.ids[sizes.argmax()]
-            remedy = f"Row {row} has a logit of {sizes.max():.0e}: drop or correct that outlier."
+        if sizes.max() > 1e6 * np.median(sizes[objective.counted]):
+            row = shown(objective.rows.ids[sizes.argmax()])
+            remedy = f"Row {row} of X has a norm of {sizes.max():.0e}: drop or correct it."
         return PrecisionError(
             f"At alpha={objective.alpha:g}, float64 cannot give the logistic coefficients to "
             f"{PROMISE:g}: {cause}. {remedy}"
