@@ -16,8 +16,12 @@ from torch.overrides import TorchFunctionMode
 from leverage.linalg.arrays import Array
 
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
-CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
-_LOCK = threading.RLock()  # a call swaps the module's parameters, and PyTorch's global flags
+REPLACED: dict[Any, Any] = dict.fromkeys(
+    (Tensor.float, Tensor.half, Tensor.bfloat16), Tensor.double
+)
+# The fused kernel treats the norm as a constant in its second derivative.
+REPLACED[torch._weight_norm] = lambda v, g, dim=0: v * (g / torch.norm_except_dim(v, 2, dim))
+_LOCK = threading.RLock()  # a forward pass sets and restores PyTorch's global flags
 
 
 def _widened(value: Any) -> Any:
@@ -35,7 +39,7 @@ class Float64(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = {name: _widened(value) for name, value in (kwargs or {}).items()}
-        out = (Tensor.double if func in CASTS else func)(*map(_widened, args), **named)
+        out = REPLACED.get(func, func)(*map(_widened, args), **named)
         if not isinstance(out, Tensor):
             return out
         if self.notice:
@@ -100,15 +104,17 @@ class Function:
         return self._slots(self.template)
 
     @cached_property
-    def _working(self) -> nn.Module:
-        module = copy.deepcopy(self.template).eval().double()
-        for layer in module.modules():
-            if isinstance(layer, nn.Embedding):
-                layer.sparse = False
-        return module
+    def _fixed(self) -> dict[int, Tensor]:
+        """The template's other tensors in float64, by identity, for all passes to share."""
+        slots, found = set(map(id, self.slots.values())), {}
+        for layer in self.template.modules():
+            for value in (*layer.parameters(False), *layer.buffers(False), *vars(layer).values()):
+                if isinstance(value, Tensor) and id(value) not in slots:
+                    found[id(value)] = _widened(value.detach())
+        return found
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the copy that has run, which may have kept its inputs."""
+        """Without the caches, which go by identity."""
         return {name: vars(self)[name] for name in ("template", "shape", "dtype", "free")}
 
     def tensors(self, flat: Array) -> list[Tensor]:
@@ -134,22 +140,30 @@ class Function:
         self, theta: Array, x: Array, notice: Callable[[Tensor], Any] | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """The outputs for flat rows, and the trainable tensors at the start of their graph."""
-        values = dict(zip(self.slots, self.tensors(theta), strict=True))
-        leaves = [values[name].requires_grad_() for name in trainable(self.template)]
+        values = [
+            nn.Parameter(value) if slot.requires_grad else value
+            for slot, value in zip(self.slots.values(), self.tensors(theta), strict=True)
+        ]
+        # A copy around θ, unlike functional_call, reaches every reference to a shared weight, and
+        # takes with it whatever the module remembers of its inputs.
+        placed = dict(zip(map(id, self.slots.values()), values, strict=True))
+        module = copy.deepcopy(self.template, self._fixed | placed).eval()
+        for layer in module.modules():
+            if isinstance(layer, nn.Embedding):
+                layer.sparse = False
         # A copy, because a module may change its input in place.
         inputs = torch.from_numpy(np.array(x, self.dtype, order="C").reshape(len(x), *self.shape))
         # The fused kernels for attention and for recurrent layers have no second derivative.
-        with _LOCK, sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
-            module = self._working
-            with Float64(notice):
-                out = torch.func.functional_call(module, values, (inputs.to(leaves[0].device),))
+        plain = torch.backends.cudnn.flags(enabled=False)
+        with _LOCK, sdpa_kernel(SDPBackend.MATH), plain, Float64(notice):
+            out = module(inputs.to(values[0].device))
         out = getattr(out, "logits", out)
         if not isinstance(out, Tensor):
             raise TypeError(
                 f"The module must return one tensor, got {type(out).__name__}. Wrap it in a module "
                 "that picks the outputs."
             )
-        return out, leaves
+        return out, [value for value in values if value.requires_grad]
 
     def footprint(self, theta: Array, x: Array) -> int:
         """How many numbers a forward pass makes for each row, judged from the first of these."""

@@ -39,7 +39,7 @@ def _wrapped(times: Operator, size: int, positive: bool = False) -> linalg.Linea
             raise NoConvergenceError("a product is not finite")
         if positive and bend <= 0 and vector.any():
             raise NegativeCurvatureError(vector.copy())
-        return out
+        return np.array(out)  # LOBPCG writes into it
 
     return linalg.LinearOperator((size, size), product, dtype=np.float64)
 
