@@ -1,5 +1,9 @@
 """If these training rows are forgotten, how far will the model be from a retrained one?"""
 
+from leverage.adapters.torch import from_torch
+from leverage.analysis.flip import flip_set
+from leverage.analysis.leave_out import leave_out
+from leverage.analysis.path import ridge_path
 from leverage.analysis.split import Split, split
 from leverage.errors import PrecisionError, UnstableError
 from leverage.methods.graddiff import GradDiff, trainer_rho
@@ -8,7 +12,12 @@ from leverage.methods.preference import NPO, SimNPO
 from leverage.methods.projected import Projected
 from leverage.methods.reweighting import ForgetRows, Reweighting
 from leverage.models.base import Model
+from leverage.models.logistic import logistic
+from leverage.models.mlp import mlp
 from leverage.models.ridge import ridge
+from leverage.reporting.audit import audit
+from leverage.reporting.measures import compare
+from leverage.reporting.plots import plot
 
 __all__ = [
     "NPO",
@@ -22,7 +31,16 @@ __all__ = [
     "SimNPO",
     "Split",
     "UnstableError",
+    "audit",
+    "compare",
+    "flip_set",
+    "from_torch",
+    "leave_out",
+    "logistic",
+    "mlp",
+    "plot",
     "ridge",
+    "ridge_path",
     "split",
     "trainer_rho",
 ]
