@@ -1,5 +1,6 @@
 """If these training rows are forgotten, how far will the model be from a retrained one?"""
 
+from leverage.adapters.language import from_language_model
 from leverage.adapters.torch import from_torch
 from leverage.analysis.flip import flip_set
 from leverage.analysis.leave_out import leave_out
@@ -34,6 +35,7 @@ __all__ = [
     "audit",
     "compare",
     "flip_set",
+    "from_language_model",
     "from_torch",
     "leave_out",
     "logistic",

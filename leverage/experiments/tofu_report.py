@@ -122,7 +122,9 @@ def tables(summary: Record) -> str:
         title = f"Spearman correlation with |gap| on {rows} rows: mean of seeds [95% interval]"
         out.append(f"{title}\n{text({'': keys} | columns)}")
     keys = list(summary["models"]["original"])
-    medians = {name: [np.median(own[key]) for key in keys] for name, own in summary["models"].items()}
+    medians = {
+        name: [np.median(own[key]) for key in keys] for name, own in summary["models"].items()
+    }
     title = f"Median of seeds. Gaps are from the retrained model; {NOISE} is the noise floor"
     return "\n\n".join([*out, f"{title}\n{text({'': keys} | medians)}"])
 

@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from leverage.adapters.language import gradients, training
-from leverage.adapters.language.examples import PROMPT, Example, answer_lengths, batches, encode, texts
+from leverage.adapters.language.examples import (
+    PROMPT,
+    Example,
+    answer_lengths,
+    batches,
+    encode,
+    texts,
+)
 from leverage.adapters.language.forward import Prefix, agrees, evaluating, losses, pytorch
 from leverage.adapters.language.scores import Scores
 from leverage.data import checks
@@ -65,7 +72,9 @@ class LanguageModel:
     def with_state(self, state: Mapping[str, Any]) -> "LanguageModel":
         """The model whose trainable parameters are these, as from `state_dict`."""
         for name in sorted({*state, *self._weights}):
-            given, own = (tuple(s[name].shape) if name in s else None for s in (state, self._weights))
+            given, own = (
+                tuple(s[name].shape) if name in s else None for s in (state, self._weights)
+            )
             if given != own:
                 raise ValueError(
                     f"state[{name!r}] has shape {given}, but the model needs {own}. Pass the "
