@@ -66,6 +66,8 @@ class Model(ABC):
         alpha: The penalty on the summed loss. It stays fixed when rows go.
         columns: The column names of X, or None.
         classes: The sorted labels of a classifier, or None.
+        frozen: What else was learned from the rows and stays as it is when they go, so that
+            `forget` is not retraining from the start; see `from_sklearn`.
 
     >>> import leverage as lv
     >>> model = lv.ridge([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 0.0], alpha=0)
@@ -76,10 +78,13 @@ class Model(ABC):
     alpha: float
     columns: tuple[Any, ...] | None
     classes: Array | None = None
+    frozen: tuple[str, ...] = ()
     _rows: Rows
     _theta: Array
     _flat: bool  # outputs are shown as (k,) and not as (k, 1)
     _origin: str | None = None  # what moved θ away from the trained one
+    _estimator: dict[str, Any] | None = None  # the scikit-learn estimator's kind and settings
+    _preprocessing: Any = None  # it takes the caller's rows to those that are stored
 
     def __post_init__(self) -> None:
         frozen(self._theta)
@@ -110,14 +115,12 @@ class Model(ABC):
     def predict(self, X: Any) -> Array:
         """Values or labels."""
         outputs = self.outputs(X)
-        if self.classes is None:
-            return outputs
-        picks = outputs.argmax(axis=1) if outputs.ndim == 2 else (outputs > 0).astype(int)
-        return np.asarray(self.classes[picks])
+        return outputs if self._labels is None else np.asarray(self._labels[self._picks(outputs)])
 
     def __repr__(self) -> str:
         n, d = self._rows.shape
         state = self._state() if self._origin is None else f"{self._origin}, not a retrained model"
+        state = self._qualified(state)
         return f"{type(self).__name__}({n:,} rows × {d:,} features, alpha={self.alpha:g}, {state})"
 
     # What a kind of model provides.
@@ -144,6 +147,15 @@ class Model(ABC):
     def _inert(self) -> int:
         """How many last entries of θ no gradient moves, such as batch norm's running statistics."""
         return 0
+
+    @property
+    def _labels(self) -> Array | None:
+        """What `predict` chooses from, also where the loss is not a classifier's."""
+        return self.classes
+
+    def _targets(self, y: Any) -> Any:
+        """The caller's y, as the loss takes it."""
+        return y
 
     def _penalise(self, theta: Array) -> Array:
         """The gradient of the penalty, which is linear in θ."""
@@ -175,6 +187,11 @@ class Model(ABC):
             raise ValueError(
                 f"retrained must have the layers and classes of {self!r}; got {retrained!r}."
             )
+        if retrained._preprocessing != self._preprocessing:
+            raise ValueError(
+                "retrained has other preprocessing than the original, so its parameters mean "
+                "something else. Refit only the last step of the Pipeline."
+            )
         return retrained
 
     # What they share.
@@ -186,8 +203,18 @@ class Model(ABC):
     def _shaped(self, outputs: Array) -> Array:
         return outputs[:, 0] if self._flat else outputs
 
+    def _picks(self, outputs: Array) -> Array:
+        """The number of the class that each row's shaped outputs choose."""
+        return outputs.argmax(axis=1) if outputs.ndim == 2 else (outputs > 0).astype(np.intp)
+
+    def _qualified(self, claim: str) -> str:
+        """A claim about retraining, with what it leaves out."""
+        return f"{claim}, but with {' and '.join(self.frozen)} frozen" if self.frozen else claim
+
     def _inputs(self, X: Any) -> Array:
         """New rows, checked against the features of the fit."""
+        if self._preprocessing is not None:
+            X = self._preprocessing.transform(X)
         x, names = checks.matrix(X, "X"), checks.columns_of(X)
         if x.shape[1] != self._rows.shape[1]:
             raise ValueError(
@@ -220,9 +247,17 @@ class Model(ABC):
                 "cannot forget or be split. Go on from split.retrained, or from the original model."
             )
 
+    def _recipe(self) -> dict[str, Any] | None:
+        """`_estimator`, without the weights of classes that are gone."""
+        if self._estimator is None or not isinstance(self._estimator.get("class_weight"), dict):
+            return self._estimator
+        left, weights = np.asarray(self._labels).tolist(), self._estimator["class_weight"]
+        return self._estimator | {"class_weight": {k: weights[k] for k in weights if k in left}}
+
     def __getstate__(self) -> dict[str, Any]:
         """Plain values, with the retained rows alone."""
         state = {f.name: getattr(self, f.name) for f in fields(self) if f.metadata != CACHE}
+        state["_estimator"] = self._recipe()
         return state | {"_rows": self._rows.portable(), "version": PICKLE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
