@@ -39,7 +39,8 @@ class Approximate(Local):
         h: Curvature,
     ) -> None:
         self.original, self.retrained, self.gone, self.rest = original, retrained, gone, rest
-        self.reference, self.trained, self.h = reference, reference != ESTIMATE, h
+        self.reference = original._qualified(reference)
+        self.trained, self.h = reference != ESTIMATE, h
         self.at_retain, self.retain_rows = h.rows, h.rows.batches
         self.outputs = self.at_forget.outputs
         self.targets, self.weights = self.forget_rows.targets, self.forget_rows.weights

@@ -52,9 +52,10 @@ class FlipSet(Tabular):
         kind, start = "group" if self.grouped else "row", f"{self.name} from {cell(self.before)}"
         if not self.found:
             return f"No {kind}s were found that move {start} past {cell(self.past)}; some may exist"
+        exact = self.model._qualified("exact")
         return (
             f"Removing {self.size:,} {kind}{'s' * (self.size != 1)} moves {start} past "
-            f"{cell(self.past)}, to {cell(self.after)} (exact; the size is an upper bound)"
+            f"{cell(self.past)}, to {cell(self.after)} ({exact}; the size is an upper bound)"
         )
 
     def _columns(self) -> dict[str, Array]:

@@ -151,6 +151,8 @@ class Gap:
             ("retain", self.rms_retain, self.bound_retain),
         ):
             lines.append(f"  {name} RMS {size:.4g}" + ("" if bound is None else f" ≤ {bound:.4g}"))
+        if self._local.original.frozen:
+            lines.append(f"  Measured from {self.reference}.")
         if self.saturated:
             lines.append("  The weights have saturated: the method did almost nothing.")
         if self.evidence:

@@ -185,7 +185,7 @@ class LeaveOut(Tabular):
 
     def _title(self) -> str:
         kind = "groups" if self.grouped else "rows"
-        return f"Each of {len(self.ids):,} {kind} left out ({quality(self.exact)})"
+        return f"Each of {len(self.ids):,} {kind} left out ({self.model._qualified(quality(self.exact))})"
 
     def _columns(self) -> dict[str, Array]:
         columns = {"group": self.ids, "rows": self.sizes} if self.grouped else {"id": self.ids}

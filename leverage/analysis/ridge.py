@@ -38,7 +38,8 @@ class Exact(Whitened):
         while not self._whiten(solution):
             fresh = solution.solver in ("cholesky", "dual")
             solution = solvers.fit(solution.problem, "qr" if fresh else "auto")
-        self.retrained = model._holding(solution)
+        self.retrained = model._holding(solution, gone)
+        self.reference = model._qualified(self.reference)
         self.outputs, self.residual_error = solution.residual(self.forget, GAP_TOLERANCE)
         self.targets = np.zeros_like(self.outputs)
         self.drift = np.zeros((self.white.shape[2], model._width))

@@ -1,8 +1,9 @@
 """The training rows: the caller's X, shared and watched, with our own copy of the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -158,6 +159,12 @@ class Rows:
     def targets(self) -> tuple[Array, Array | None]:
         slots, w = self.slots, self.store.w
         return self.store.y[slots], None if w is None else w[slots]
+
+    def relabelled(self, change: Callable[[Array], Array]) -> "Rows":
+        """The same rows, with a function of their targets."""
+        store = copy(self.store)
+        store.y = change(store.y)
+        return replace(self, store=store)
 
     def sample(self) -> Block:
         n = len(self)

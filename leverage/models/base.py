@@ -153,8 +153,8 @@ class Model(ABC):
         """What `predict` chooses from, also where the loss is not a classifier's."""
         return self.classes
 
-    def _targets(self, y: Any) -> Any:
-        """The caller's y, as the loss takes it."""
+    def _targets(self, y: Any, n: int) -> Any:
+        """The caller's y for n rows, as the loss takes it."""
         return y
 
     def _penalise(self, theta: Array) -> Array:

@@ -53,7 +53,10 @@ class Ridge(Linear):
             rows: A boolean mask, or a collection of ids.
             solver: The route to try first; see `ridge`.
         """
-        return self._holding(self._without(*self._rows.divide(rows), solver))
+        return self._forgotten(*self._rows.divide(rows), solver)
+
+    def _forgotten(self, gone: Rows, rest: Rows, ranks: Array, solver: str) -> Self:
+        return self._holding(self._without(gone, rest, ranks, solver), gone)
 
     def _without(self, gone: Rows, rest: Rows, ranks: Array, solver: str) -> Solution:
         self._check_trained()
@@ -64,7 +67,7 @@ class Ridge(Linear):
         lost, kept = (Problem(rows, self.alpha, before.problem.frame) for rows in (gone, rest))
         return solvers.forget(Deletion(before, lost, kept, ranks), solver)
 
-    def _holding(self, solution: Solution) -> Self:
+    def _holding(self, solution: Solution, gone: Rows | None = None) -> Self:
         return replace(self, **_fields(solution))
 
     @cached_property

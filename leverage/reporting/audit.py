@@ -67,7 +67,8 @@ class Auditor:
             over = partial(model._map, test[0])
             if not len(reference := over(retrained)):
                 raise ValueError("test has no rows. Leave it out, or pass some.")
-            targets = encoded(test[1], "y_test", reference.shape, model.classes)
+            y = model._targets(test[1], len(reference))
+            targets = encoded(y, "y_test", reference.shape, model.classes)
             self.parts["test"] = Part(over, targets, reference)
 
     def forecast(self, name: str, method: Method) -> Entry:

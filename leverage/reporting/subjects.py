@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,10 +31,11 @@ class Subject(NamedTuple):
 def subject(local: Local, given: Any, name: str) -> Subject:
     """A leverage model, a PyTorch module, a scikit-learn estimator, or a callable."""
     model, torch = local.original, sys.modules.get("torch")
+    given = _past_preprocessing(model, given, name)
     _check_fit(model, given, name)
     if isinstance(given, Model):
         source = f"a {type(given).__name__} model" if given._origin is None else given._origin
-        return Subject(source, given.outputs)
+        return Subject(given._qualified(source), given.outputs)
     source, x = type(given).__name__, _probe(local.rest)
     if torch is not None and isinstance(given, torch.nn.Module):
         with suppress(ValueError):  # another architecture is simply called
@@ -54,6 +56,24 @@ def subject(local: Local, given: Any, name: str) -> Subject:
     return _classifier(local, Subject(source, function), x, name)
 
 
+def _past_preprocessing(model: Model, given: Any, name: str) -> Any:
+    """The part of a model that takes rows as they are stored, after the original's Pipeline."""
+    steps, ours = model._preprocessing, isinstance(given, Model)
+    if ours and given._preprocessing == steps:
+        return given if steps is None else replace(given, _preprocessing=None)
+    if steps is None:
+        if ours:
+            raise ValueError(f"{name} has preprocessing of its own. Pass lv.to_sklearn of it.")
+        return given
+    if (last := steps.strip(given)) is None:
+        raise ValueError(
+            f"The original holds its rows only as its Pipeline transformed them, so {name} must "
+            "have the same fitted preprocessing, as a model from forget or lv.to_sklearn does. "
+            "Measure any other model on your raw rows with lv.compare."
+        )
+    return last
+
+
 def _probe(rows: Rows) -> Array:
     return rows.take(np.unique(np.linspace(0, len(rows) - 1, PROBE).astype(np.intp))).x
 
@@ -69,10 +89,10 @@ def _check_fit(model: Model, given: Any, name: str) -> None:
     """Outputs of the right shape would still be misread if classes or features were others."""
     given = getattr(given, "__self__", given)
     ours = isinstance(given, Model)
-    classes = given.classes if ours else getattr(given, "classes_", None)
+    classes = given._labels if ours else getattr(given, "classes_", None)
     features = given.columns if ours else getattr(given, "feature_names_in_", None)
-    if ours or (classes is not None and model.classes is not None):
-        own, right = (np.asarray(labels).tolist() for labels in (classes, model.classes))
+    if ours or (classes is not None and model._labels is not None):
+        own, right = (np.asarray(labels).tolist() for labels in (classes, model._labels))
         if own != right:
             raise ValueError(
                 f"{name} has the classes {own}, but the original has {right}. Pass a function "
