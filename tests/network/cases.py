@@ -94,7 +94,9 @@ class Oracle:
     def loss(self, z):
         if self.model.classes is None:
             return self.w @ (z - self.y).square().sum(dim=1) / 2
-        return self.w @ torch.nn.functional.cross_entropy(z, self.y[:, 0], reduction="none")
+        # From margins, so that δ keeps its digits where the true class is nearly certain.
+        true = self.y == torch.arange(z.shape[1])
+        return self.w @ torch.where(true, 0, z - z.gather(1, self.y)).logsumexp(dim=1)
 
     def _of_outputs(self, derivative):
         z = self.f(self.theta)
@@ -127,7 +129,7 @@ class Oracle:
 
 
 def condition(H, *parts):
-    """That of a solve by H. Autodiff gets B and δ to an absolute ε, however small they are."""
+    """That of a solve by H. Autodiff gets B to an absolute ε, however small it is."""
     values = np.linalg.eigvalsh(H)
     scale = sum(part.w.max().item() * np.linalg.norm(part.J, 2) ** 2 for part in parts)
     return max(values[-1], scale) / values[0]
