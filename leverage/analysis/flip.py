@@ -105,9 +105,7 @@ class Search:
         if state.gap == np.inf or np.ptp(codes[self.weighty[kept]]) == 0:
             return codes[:0], np.empty(0)
         out = leave_out(state.model, codes if self.groups.given else None)
-        gains = np.empty(len(out.ids))
-        for which, change in out._route.changes():
-            gains[which] = np.einsum("kpc,pc->k", change, self.direction)
+        gains = out._route.along(self.direction)
         order = np.argsort(-gains, kind="stable")[: np.count_nonzero(gains > 0)]
         return np.unique(codes)[order], gains[order]
 

@@ -110,11 +110,8 @@ class LeaveOut(Tabular):
         """(p, p), the intercept first: (G − 1)/G · Σ ΔθΔθᵀ over the groups that have weight."""
         p, c = self.model._theta.shape
         check_size((c, p, p), "The jackknife covariance", "Sum the squares of coef_change.")
-        total, count = np.zeros((c, p, p)), np.count_nonzero(self._groups.weights)
-        for _, change in self._route.changes():
-            columns = np.ascontiguousarray(change.T)
-            total += columns @ columns.mT
-        total *= (count - 1) / count
+        count = np.count_nonzero(self._groups.weights)
+        total = self._route.scatter() * ((count - 1) / count)
         return frozen(total[0] if self.model._flat else total)
 
     @cached_property

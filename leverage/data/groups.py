@@ -118,7 +118,7 @@ class Groups:
                     f"groups has no label for the row {shown(rows.ids[missing.argmax()])}. Give "
                     "such rows a label of their own, or forget them first."
                 )
-        weights = np.bincount(codes, rows.targets()[1]).astype(np.float64)
+        weights = np.bincount(codes, rows.targets()[1] if rows.weighted else None).astype(float)
         if np.count_nonzero(weights) < 2:
             raise ValueError(
                 f"Leaving out the {'row' if groups is None else 'group'} "
@@ -146,11 +146,12 @@ class Groups:
         """Where the rows of one group stand."""
         return self._order[self._starts[group] :][: self.sizes[group]]
 
-    def batches(self, rows: int) -> Iterator[tuple[Array, Array]]:
+    def batches(self, rows: int, chosen: Array | None = None) -> Iterator[tuple[Array, Array]]:
         """Numbers (k,) of groups of one size m and their ranks (k, m), with k·m ≤ rows or k = 1."""
-        order = np.argsort(self.sizes, kind="stable")
+        order = np.arange(len(self)) if chosen is None else chosen
+        order = order[np.argsort(self.sizes[order], kind="stable")]
         for same in np.split(order, np.flatnonzero(np.diff(self.sizes[order])) + 1):
-            size = self.sizes[same[0]]
+            size = self.sizes[same].max(initial=1)
             count = max(1, rows // size)
             for start in range(0, len(same), count):
                 which = same[start : start + count]

@@ -32,6 +32,11 @@ def outer(stack: Array) -> Array:
     return np.asarray(stack @ stack.mT)
 
 
+def scatter(stack: Array) -> Array:
+    """(c, p, p), Σ vvᵀ over the first axis of (k, p, c), for each column."""
+    return outer(np.ascontiguousarray(stack.T))
+
+
 def outers(stack: Array, diagonals: Array) -> Iterator[tuple[slice, Array]]:
     """A diag(f) Aᵀ for a stack (k, m, r) and each column f of `diagonals`, some columns at a time.
 

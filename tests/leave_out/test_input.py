@@ -126,7 +126,8 @@ def test_shapes_and_immutability(outputs, intercept):
 
 
 def test_nothing_is_computed_before_it_is_asked_for(monkeypatch):
-    monkeypatch.delattr(Primal, "_solved")
+    monkeypatch.delattr(Primal, "_force")
+    monkeypatch.delattr("leverage.analysis.held_out.primal._solved")
     out = lv.leave_out(MODEL)
     assert "_route" not in vars(out)
     assert np.isfinite([out.outputs, out.hat, out.cooks_distance]).all()

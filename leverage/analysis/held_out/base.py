@@ -10,6 +10,7 @@ import numpy as np
 from leverage.data.groups import Groups
 from leverage.linalg.arrays import Array
 from leverage.linalg.problem import CACHED
+from leverage.linalg.stacks import scatter
 from leverage.models.linear import Linear
 
 BLOCK = 2 * CACHED
@@ -54,6 +55,23 @@ class Route(ABC):
             for place in np.flatnonzero(known[which]):
                 change[place] = self.known[which[place]]
             yield which, change
+
+    def _along(self, direction: Array) -> Array:
+        """`along` by the shortcut."""
+        out = np.empty(len(self.groups))
+        for which, change in self._changes():
+            out[which] = np.einsum("kpc,pc->k", change, direction)
+        return out
+
+    def along(self, direction: Array) -> Array:
+        """(G,), the inner product of each change with a direction of shape (p, c)."""
+        out = self._along(direction)
+        out[list(self.known)] = [np.vdot(change, direction) for change in self.known.values()]
+        return out
+
+    def scatter(self) -> Array:
+        """(c, p, p), Σ ΔθΔθᵀ over the groups."""
+        return np.asarray(sum(scatter(change) for _, change in self.changes()))
 
     @cached_property
     def parameters(self) -> float:

@@ -60,6 +60,12 @@ class ExactRoute(Route):
     def _spent(self) -> Array:
         """The residual degrees of freedom that go with each row, under a penalty."""
 
+    def _in_frame(self, direction: Array) -> Array:
+        """The weights on θ in the frame that these weights are on θ as the caller has it."""
+        if self.frame.x_shift is None:
+            return direction
+        return np.asarray(direction - np.outer(np.append(0.0, self.frame.x_shift), direction[0]))
+
     def _summed(self, a: Array, b: Array) -> Array:
         """Σ w a b over each group."""
         return self.groups.sums(self.weights[:, None] * a * b)

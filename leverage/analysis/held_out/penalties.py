@@ -5,9 +5,12 @@ larger penalty: (H + δD)⁻¹ = B (I + δΣ²)⁻¹ Bᵀ. Unlike the eigenvecto
 keeps the accuracy of the factor when the columns differ in scale.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from leverage.analysis.held_out.base import BLOCK
+from leverage.analysis.held_out.batch import Batch, Stack
 from leverage.analysis.held_out.dual import RowInverse
 from leverage.analysis.held_out.reader import Reader
 from leverage.data.groups import Groups
@@ -22,11 +25,71 @@ PROMISE = 1e-11
 """The estimated relative error up to which a sum of squares is trusted."""
 
 
+@dataclass(frozen=True, eq=False)
+class Diagonalised:
+    """The work on one batch, for A penalties and a factor of rank r.
+
+    Attributes:
+        basis: (p, r), B.
+        damping: (r, A), the diagonal of (I + δΣ²)⁻¹.
+        theta: (p, c), the solution at the smallest penalty.
+        steps: (r, A, c), from there to the others, in the basis.
+        thetas: (p, A, c), those solutions.
+    """
+
+    basis: Array
+    damping: Array
+    theta: Array
+    steps: Array
+    thetas: Array
+
+    def __call__(self, batch: Batch) -> Array:
+        """(4, A), the held-out squares and the three sums that their error depends on."""
+        route = self._in_rows if batch.size <= len(self.damping) else self._in_parameters
+        squares, slack, hat = route(batch)
+        reached = np.sqrt(squares * hat)
+        terms = (squares, reached, reached / slack, squares * np.minimum(hat, 1) / slack)
+        return np.array([term.sum(axis=1) for term in terms])
+
+    def _in_rows(self, batch: Batch) -> tuple[Array, Array, Array]:
+        """For each penalty and group: the held-out squares, the slack and the hat value."""
+        (stack,), (p, count, c) = batch.stacks(), self.thetas.shape
+        outputs = stack.times(self.thetas.reshape(p, -1)).reshape(*stack.ranks.shape, count, c)
+        residual, parts = stack.root * (np.moveaxis(outputs, 2, 0) - stack.y), []
+        for some, kernel in outers(stack.times(self.basis), self.damping):
+            hat = stack.root * kernel * stack.root.mT
+            inflated, slack = inflate(hat, residual[some])
+            squares = np.einsum("akmc,akmc->ak", inflated, inflated)
+            parts.append((squares, slack, np.einsum("akii->ak", hat)))
+        squares, slack, hat = np.concatenate(parts, axis=1)
+        return squares, slack, hat
+
+    def _moments(self, stack: Stack) -> tuple[Array, Array]:
+        white = stack.root * stack.times(self.basis)
+        return white.mT @ white, white.mT @ (stack.root * (stack.times(self.theta) - stack.y))
+
+    @staticmethod
+    def _squares(stack: Stack, columns: Array) -> tuple[Array]:
+        outputs = stack.own(columns).reshape(*stack.ranks.shape, -1, stack.y.shape[2])
+        residual = stack.root[..., None] * (outputs - stack.y[:, :, None])
+        return (np.einsum("kmac,kmac->ka", residual, residual),)
+
+    def _in_parameters(self, batch: Batch) -> tuple[Array, Array, Array]:
+        (gram, force), thetas, slacks = batch.total(self._moments), [], []
+        for index, root in enumerate(np.sqrt(self.damping.T)[..., None]):
+            right = root * (force + gram @ self.steps[:, index])
+            inflated, slack = inflate(root * gram * root.T, right)
+            thetas.append(self.thetas[:, index] + self.basis @ (root * inflated))
+            slacks.append(slack)
+        (squares,) = batch.total(self._squares, np.concatenate(thetas, axis=2))
+        return squares.T, np.array(slacks), self.damping.T @ np.einsum("kii->ik", gram)
+
+
 class Tall:
     """In the p parameters, for A penalties. Arrays over them have shape (·, A, c) or (·, A)."""
 
     def __init__(self, solution: Solution, rows: Rows, alphas: Array) -> None:
-        self.solution, problem = solution, solution.problem
+        self.solution, self.rows, problem = solution, rows, solution.problem
         lead, self.extra = problem.frame.lead, alphas - problem.alpha
         self.rank = rank = solution.factor.whiten(np.zeros((1, problem.size))).shape[1]
         if not 0 < rank <= 4 * len(rows):
@@ -41,54 +104,14 @@ class Tall:
             -(np.outer(self.singular, self.extra) * self.damping)[..., None] * along[:, None]
         )
         self.thetas = solution.theta[:, None] + np.tensordot(self.basis, self.steps, 1)
-        self.height = max(BLOCK // max(problem.size, self.steps[0].size), min(rank, 256))
-        self.reader = Reader(rows, problem.frame, max(self.height, rank))
-        self.targets = rows.targets()[0] - problem.frame.y_shift
-
-    def _in_rows(self, ranks: Array) -> tuple[Array, Array, Array]:
-        """For each penalty and group: the held-out squares, the slack and the hat value."""
-        (stack,) = self.reader.stacks(ranks)
-        (k, m), (p, count, c) = ranks.shape, self.thetas.shape
-        outputs = (stack.flat @ self.thetas.reshape(p, -1)).reshape(k, m, count, c)
-        residual = stack.root * (np.moveaxis(outputs, 2, 0) - self.targets[ranks])
-        white, parts = stack.stacked(stack.flat @ self.basis), []
-        for some, kernel in outers(white, self.damping):
-            hat = stack.root * kernel * stack.root.mT
-            inflated, slack = inflate(hat, residual[some])
-            squares = np.einsum("akmc,akmc->ak", inflated, inflated)
-            parts.append((squares, slack, np.einsum("akii->ak", hat)))
-        squares, slack, hat = np.concatenate(parts, axis=1)
-        return squares, slack, hat
-
-    def _in_parameters(self, ranks: Array) -> tuple[Array, Array, Array]:
-        gram = force = squares = np.zeros(())
-        for stack in self.reader.stacks(ranks):
-            white = stack.root * stack.stacked(stack.flat @ self.basis)
-            residual = stack.design @ self.solution.theta - self.targets[stack.ranks]
-            gram, force = gram + white.mT @ white, force + white.mT @ (stack.root * residual)
-        thetas, slacks = [], []
-        for index, root in enumerate(np.sqrt(self.damping.T)[..., None]):
-            right = root * (force + gram @ self.steps[:, index])
-            inflated, slack = inflate(root * gram * root.T, right)
-            thetas.append(self.thetas[:, index] + self.basis @ (root * inflated))
-            slacks.append(slack)
-        columns = np.concatenate(thetas, axis=2)
-        for stack in self.reader.stacks(ranks):
-            outputs = (stack.design @ columns).reshape(*stack.ranks.shape, len(thetas), -1)
-            residual = stack.root[..., None] * (outputs - self.targets[stack.ranks][:, :, None])
-            squares = squares + np.einsum("kmac,kmac->ak", residual, residual)
-        return squares, np.array(slacks), self.damping.T @ np.einsum("kii->ik", gram)
 
     def squares(self, groups: Groups) -> Array:
         """(A,), Σ w e² of the held-out residuals; NaN where it may be inaccurate."""
-        sums = np.zeros((4, len(self.extra)))
-        for _, ranks in groups.batches(self.height):
-            route = self._in_rows if ranks.shape[1] <= self.rank else self._in_parameters
-            squares, slack, hat = route(ranks)
-            reached = np.sqrt(squares * hat)
-            terms = (squares, reached, reached / slack, squares * np.minimum(hat, 1) / slack)
-            sums += [term.sum(axis=1) for term in terms]
-        total, plain, inflated, leveraged = sums
+        problem = self.solution.problem
+        height = max(BLOCK // max(problem.size, self.steps[0].size), min(self.rank, 256))
+        reader = Reader(self.rows, groups, problem.frame, height, max(height, self.rank))
+        work = Diagonalised(self.basis, self.damping, self.solution.theta, self.steps, self.thetas)
+        total, plain, inflated, leveraged = reader.total(work)
         drift, defect, refit = self._noise(np.sqrt(total))
         error = 2 * (drift * inflated + defect * leveraged)
         return np.where(error <= PROMISE * total + 30 * refit * plain, total, np.nan)

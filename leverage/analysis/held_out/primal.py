@@ -5,28 +5,74 @@ are (I − ZZᵀ)⁻¹e. The solution's probes say how many digits that loses fo
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from leverage.analysis.held_out.base import BLOCK
+from leverage.analysis.held_out.batch import Batch, Stack
 from leverage.analysis.held_out.exact import ExactRoute
-from leverage.analysis.held_out.reader import Reader, Stack
+from leverage.analysis.held_out.inverse import Inverse
+from leverage.analysis.held_out.reader import Reader
 from leverage.data.groups import Groups
 from leverage.linalg.arrays import EPS, Array, norms
 from leverage.linalg.solution import PROBES, TOLERANCE, Solution
-from leverage.linalg.stacks import inflate, outer
+from leverage.linalg.stacks import inflate, scatter
 from leverage.models.ridge import Ridge
 
 
-def held_out(white: Array, root: Array, residual: Array) -> tuple[Array, Array, Array]:
-    """How each group's outputs move when it goes, with its slack and its total hat value.
+@dataclass(frozen=True, eq=False)
+class Shortcut:
+    """The work on one batch, for a solution θ (p, c) that `columns` holds before its probes."""
 
-    `white` (k, m, r) and `residual` (k, m, c) are without weights, so a row may have none.
-    """
-    kernel = outer(white)
-    hat = root * kernel * root.mT
-    inflated, slack = inflate(hat, root * residual)
-    return kernel @ (root * inflated), slack, np.einsum("kii->k", hat)
+    inverse: Inverse
+    columns: Array
+
+    def __call__(self, batch: Batch) -> tuple[Array, Array]:
+        """For each row, how its outputs move and the images of `columns`. For each group, its
+        slack, its hat value, and the size of the terms that sum to that."""
+        if batch.size > self.inverse.rank:
+            hat, force = batch.total(self._moments)
+            inflated, slack = inflate(hat, force)
+            by_row = batch.joined(self._images, self.inverse.unwhiten(inflated))
+            trace = np.einsum("kii->k", hat)
+            return by_row, np.array([slack, trace, trace])
+        (stack,) = batch.stacks()
+        # The kernel is without weights, so that a row may have none.
+        (kernel, terms), root = self.inverse.kernel(stack), stack.root
+        images, hat = stack.times(self.columns), root * kernel * root.mT
+        inflated, slack = inflate(hat, root * (images[..., : stack.y.shape[2]] - stack.y))
+        by_row = np.concatenate([kernel @ (root * inflated), images], axis=2)
+        terms = np.einsum("ki,ki->k", root[..., 0] ** 2, terms)
+        return by_row, np.array([slack, np.einsum("kii->k", hat), terms])
+
+    def _moments(self, stack: Stack) -> tuple[Array, Array]:
+        white = stack.root * self.inverse.white(stack)
+        residual = stack.times(self.columns[:, : stack.y.shape[2]]) - stack.y
+        return white.mT @ white, white.mT @ (stack.root * residual)
+
+    def _images(self, stack: Stack, steps: Array) -> Array:
+        return np.concatenate([stack.own(steps), stack.times(self.columns)], axis=2)
+
+
+def _solved(inverse: Inverse, force: Array, batch: Batch) -> Array:
+    """(k, p, c), H⁻¹ Σ aᵀ force over each group."""
+    if batch.size > inverse.rank:
+        return inverse.solve(*batch.total(lambda stack: (stack.pulled(force[stack.ranks]),)))
+    (stack,) = batch.stacks()
+    return inverse.solved(stack, force[stack.ranks])
+
+
+def _change(inverse: Inverse, force: Array, batch: Batch) -> Array:
+    steps = _solved(inverse, force, batch)
+    if batch.frame.x_shift is not None:
+        steps[:, 0] -= batch.frame.x_shift @ steps[:, 1:]
+    return steps
+
+
+def _coef_squares(inverse: Inverse, force: Array, batch: Batch) -> Array:
+    return norms(_solved(inverse, force, batch)[:, batch.frame.lead :, 0].T) ** 2
 
 
 class Primal(ExactRoute):
@@ -40,58 +86,30 @@ class Primal(ExactRoute):
 
     def __init__(self, model: Ridge, groups: Groups, solution: Solution) -> None:
         super().__init__(model, groups, solution)
-        self.factor, c = solution.factor, model._width
+        self.factor, c, p = solution.factor, model._width, self.problem.size
+        self.inverse = Inverse(self.factor, p, not solution.orthogonal)
         self.probes = solution.probes[:, : 2 * PROBES]  # no row sees noise in a null space
-        self.columns = np.concatenate([solution.theta, self.probes], axis=1)
-        self.rank = self.factor.whiten(np.zeros((1, self.problem.size))).shape[1]
-        self.height = max(BLOCK // self.problem.size, min(self.problem.size, 256))
-        self.reader = Reader(self.rows, self.frame, max(self.height, self.rank))
-        self.centred = self.targets - self.frame.y_shift
-        self.images = np.empty((model.n, self.columns.shape[1]))
-        moved = np.empty((model.n, c))
-        self.slack, self.hat = np.empty(len(groups)), np.empty(len(groups))
-        for which, ranks in groups.batches(self.height):
-            route = self._in_rows if ranks.shape[1] <= self.rank else self._in_parameters
-            moved[ranks], self.slack[which], self.hat[which] = route(ranks)
-        self.hat = np.minimum(self.hat, groups.sizes)
-        before = self.images[:, :c] - self.centred
-        self.fitted = self.images[:, :c] + self.frame.y_shift
+        self.height = max(BLOCK // p, min(p, 256))
+        width = max(self.height, self.inverse.rank)
+        self.reader = Reader(self.rows, groups, self.frame, self.height, width)
+        shortcut = Shortcut(self.inverse, np.concatenate([solution.theta, self.probes], axis=1))
+        by_row, by_group = np.empty((model.n, 2 * (c + PROBES))), np.empty((3, len(groups)))
+        for which, ranks, values in self.reader.each(shortcut):
+            by_row[ranks], by_group[:, which] = values
+        moved, images, probed = by_row[:, :c], by_row[:, c : 2 * c], by_row[:, 2 * c :]
+        self.slack, self.hat = by_group[0], np.minimum(by_group[1], groups.sizes)
+        before = images - (self.targets - self.frame.y_shift)
+        self.fitted = images + self.frame.y_shift
         self.outputs, self.residual = self.fitted + moved, before + moved
         self.distance = np.maximum(self._summed(self.residual, moved), 0)
         self.total = self.weights @ before**2
         self.total += model.alpha * norms(solution.theta[model._lead :]) ** 2
         self.objective = self.total - self._summed(self.residual, before)
-        self._judge()
+        self._judge(probed, by_group[2])
 
-    def whiten(self, stack: Stack) -> Array:
-        return stack.stacked(self.factor.whiten(stack.flat))
-
-    def _residual(self, stack: Stack) -> Array:
-        """The full model's residuals. It also notes the images of θ and of the probes."""
-        self.images[stack.ranks] = images = stack.stacked(stack.flat @ self.columns)
-        return np.asarray(images[..., : self.model._width] - self.centred[stack.ranks])
-
-    def _in_rows(self, ranks: Array) -> tuple[Array, Array, Array]:
-        (stack,) = self.reader.stacks(ranks)
-        return held_out(self.whiten(stack), stack.root, self._residual(stack))
-
-    def _in_parameters(self, ranks: Array) -> tuple[Array, Array, Array]:
-        hat = force = np.zeros(())
-        for stack in self.reader.stacks(ranks):
-            white = stack.root * self.whiten(stack)
-            hat = hat + white.mT @ white
-            force = force + white.mT @ (stack.root * self._residual(stack))
-        inflated, slack = inflate(hat, force)
-        steps = self.factor.unwhiten(np.concatenate(inflated, axis=1))
-        steps = steps.reshape(len(steps), len(ranks), -1).swapaxes(0, 1)
-        moved = np.concatenate(
-            [stack.design @ steps for stack in self.reader.stacks(ranks)], axis=1
-        )
-        return moved, slack, np.einsum("kii->k", hat)
-
-    def _judge(self) -> None:
+    def _judge(self, probed: Array, terms: Array) -> None:
         """Follow the noise of `Solution` through each deletion, to its outputs and coefficients."""
-        solution, probed = self.solution, self.images[:, self.model._width :]
+        solution = self.solution
         weights, sums = self.weights, self.groups.sums
         # A column probe is H⁻¹(scale ∘ ξ), so its image measures a step without forming it.
         along = (self._summed(probed[:, [k]], self.residual) ** 2 for k in range(PROBES))
@@ -104,7 +122,7 @@ class Primal(ExactRoute):
         held = np.sqrt(self._summed(self.residual, self.residual))
         u = solution.noise[0] + solution.unit * (share * held if solution.orthogonal else step)
         v = solution.noise[1] + solution.unit * (step if solution.orthogonal else 0.0)
-        own = EPS * (share * size + share**2 * held)
+        own = EPS * (share * size + terms[:, None] * held)
         outputs = (u * column + v * target + own) * (5 / self.slack[:, None] - 3)
         reach = norms(solution.scale[:, None] * self.probes).reshape(2, PROBES).mean(axis=1)
         coef = (u - solution.noise[0]) * reach[0] + (v - solution.noise[1]) * reach[1]
@@ -115,7 +133,6 @@ class Primal(ExactRoute):
             sure &= kept & (solution.unit <= TOLERANCE * self.slack)[:, None]
         self.doubtful = ~sure.all(axis=1)
         self.mild = (self.slack >= 0.25) & kept.all(axis=1)
-        del self.images
 
     def _exposure(self, size: Array) -> Array:
         """(c,), how much more of the coefficients an error is than of them in scaled columns."""
@@ -129,25 +146,29 @@ class Primal(ExactRoute):
             np.fmax(shares * size / np.linalg.norm(self.solution.scale[:, None] * probes), 1.0)
         )
 
-    def _solved(self, force: Array) -> Iterator[tuple[Array, Array]]:
-        """H⁻¹ Σ √w aᵀ force over each group, in blocks of shape (p, k, columns)."""
-        for which, ranks in self.groups.batches(self.height):
-            pulled = np.zeros(())
-            for part, design, root in self.reader.stacks(ranks):
-                pulled = pulled + np.einsum("kmp,kmc->pkc", design, root * force[part])
-            yield which, self.factor.solve(pulled.reshape(len(pulled), -1)).reshape(pulled.shape)
+    def _force(self) -> Array:
+        """(n, c), whose product with H⁻¹Aᵀ over a group is its change; 0 if that is `known`."""
+        force = -self.weights[:, None] * self.residual
+        force[np.isin(self.groups.codes, list(self.known))] = 0.0
+        return np.asarray(force)
 
     def _changes(self) -> Iterator[tuple[Array, Array]]:
-        force = -np.sqrt(self.weights)[:, None] * self.residual
-        force[np.isin(self.groups.codes, list(self.known))] = 0.0
-        for which, steps in self._solved(force):
-            steps = self.frame.unshifted(steps.reshape(len(steps), -1)).reshape(steps.shape)
-            yield which, steps.swapaxes(0, 1)
+        for which, _, change in self.reader.each(partial(_change, self.inverse, self._force())):
+            yield which, change
+
+    def _along(self, direction: Array) -> Array:
+        moved = self.problem.outputs(self.factor.solve(self._in_frame(direction)))
+        return self.groups.sums(np.einsum("ic,ic->i", moved, self._force()))
+
+    def scatter(self) -> Array:
+        change = partial(_change, self.inverse, self._force())
+        total = self.reader.total(lambda batch: scatter(change(batch)))
+        return total + scatter(np.array([*self.known.values()])) if self.known else total
 
     def _spent(self) -> Array:
-        squares = np.empty(len(self.groups))
-        for which, steps in self._solved(np.ones((self.model.n, 1))):
-            squares[which] = norms(steps[self.frame.lead :, :, 0]) ** 2
+        squares, force = np.empty(len(self.groups)), np.sqrt(self.weights)[:, None]
+        for which, _, values in self.reader.each(partial(_coef_squares, self.inverse, force)):
+            squares[which] = values
         return np.asarray(1 - self.model.alpha * squares / np.where(self.slack, self.slack, 1.0))
 
     def variances(self) -> Array:

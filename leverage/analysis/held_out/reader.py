@@ -1,45 +1,54 @@
-"""The design rows of groups of one size, stacked for batched products."""
+"""Runs a function on every batch of groups, wherever the rows are."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TypeVar
 
 import numpy as np
 
+from leverage.analysis.held_out.batch import Batch
+from leverage.data.groups import Groups
 from leverage.data.rows import Rows
 from leverage.linalg.arrays import Array
 from leverage.linalg.problem import Frame
 
+T = TypeVar("T")
 
-class Stack(NamedTuple):
-    """m rows from each of k groups: ranks (k, m), design rows (k, m, p), √weight (k, m, 1)."""
 
-    ranks: Array
-    design: Array
-    root: Array
+def _listed(
+    function: Callable[[Batch], T], batches: Iterable[Batch]
+) -> list[tuple[Array, Array, T]]:
+    return [(batch.which, batch.ranks, function(batch)) for batch in batches]
 
-    @property
-    def flat(self) -> Array:
-        """The design rows, (k·m, p)."""
-        return self.design.reshape(self.ranks.size, -1)
 
-    def stacked(self, rows: Array) -> Array:
-        """A matrix with a row for each row of `flat`, as (k, m, columns)."""
-        return rows.reshape(*self.ranks.shape, rows.shape[1])
+def _summed(function: Callable[[Batch], Array], batches: Iterable[Batch]) -> Array:
+    return np.asarray(sum(map(function, batches)))
 
 
 @dataclass(frozen=True, eq=False)
 class Reader:
-    """Reads a batch of groups at once, unless they have more than `width` rows each."""
+    """Reads batches of about `height` rows, and a group of up to `width` rows in one piece.
+
+    A function that is given here may go to a Dask worker, so it must not refer to the rows.
+    """
 
     rows: Rows
+    groups: Groups
     frame: Frame
+    height: int
     width: int
 
-    def stacks(self, ranks: Array) -> Iterator[Stack]:
-        for start in range(0, ranks.shape[1], self.width):
-            part = ranks[:, start : start + self.width]
-            x, _, w = self.rows.take(part.ravel())
-            root = np.ones(part.size) if w is None else np.sqrt(w)
-            shape = (*part.shape, -1)
-            yield Stack(part, self.frame.design(x).reshape(shape), root.reshape(shape))
+    def _batches(self, chosen: Array | None) -> Iterator[Batch]:
+        for which, ranks in self.groups.batches(self.height, chosen):
+            yield Batch(which, ranks, self.rows.take, self.frame, self.width)
+
+    def each(
+        self, function: Callable[[Batch], T], chosen: Array | None = None
+    ) -> Iterator[tuple[Array, Array, T]]:
+        """The numbers, ranks and value of each batch, of all groups or of the chosen ones."""
+        for batch in self._batches(chosen):
+            yield batch.which, batch.ranks, function(batch)
+
+    def total(self, function: Callable[[Batch], Array]) -> Array:
+        """The sum of the values."""
+        return _summed(function, self._batches(None))

@@ -7,17 +7,20 @@ Hat values sum to at most p, so there are O(p) such groups, and one pass serves 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import scipy.linalg
 
 from leverage.analysis.held_out.base import Refit
+from leverage.analysis.held_out.batch import Batch, Stack
+from leverage.analysis.held_out.inverse import Inverse
 from leverage.analysis.held_out.masked import Masked
 from leverage.analysis.held_out.primal import Primal
 from leverage.linalg.arrays import EPS, Array, norms
-from leverage.linalg.factors import thin
 from leverage.linalg.solution import TOLERANCE, ratio
 from leverage.linalg.spectrum import Spectrum
+from leverage.linalg.stacks import outer
 
 WEAK = 1e-4
 """The share of a direction's curvature that must remain for a subtraction to give it."""
@@ -42,16 +45,25 @@ class Removal:
     inverse: Array | None = None
 
     @classmethod
-    def of(cls, route: Primal, group: int) -> "Removal":
-        white, p = np.empty((0, route.rank)), route.problem.size
-        for stack in route.reader.stacks(route.groups.ranks(group)[None]):
-            white = thin(np.concatenate([white, (stack.root * route.whiten(stack))[0]]))
-        values, basis = Spectrum.of(white)
-        values, basis = values[values > 1e-8], basis[:, values > 1e-8]
-        # A row's statistics need 1 − h itself, so for rows it is measured much sooner.
-        weak = 1 - values < (WEAK if route.groups.given else 0.5)
+    def of(cls, group: int, spectrum: Spectrum, weak_below: float, p: int) -> "Removal":
+        """From the spectrum of the group's whitened rows."""
+        values, basis = spectrum
+        weak = 1 - values < weak_below
         gain = np.where(weak, -1.0, values / (1 - values))
         return cls(group, basis, gain, basis[:, weak] if weak.any() else np.empty((p, 0)))
+
+
+def _spectra(inverse: Inverse, batch: Batch) -> list[Spectrum]:
+    """Of each group's whitened rows, without the directions that it barely touches."""
+
+    def white(stack: Stack) -> Array:
+        return np.asarray(stack.root * inverse.white(stack))
+
+    if batch.size > inverse.rank:
+        spectra = map(Spectrum.of_matrix, *batch.total(lambda stack: (outer(white(stack).mT),)))
+    else:
+        spectra = map(Spectrum.of, white(*batch.stacks()))
+    return [Spectrum(values[values > 1e-8], basis[:, values > 1e-8]) for values, basis in spectra]
 
 
 class Refinement:
@@ -141,8 +153,8 @@ class Refinement:
             for lead, units in views
         )
 
-    def refits(self) -> Iterator[tuple[int, Refit]]:
-        """Those that converge: by plain passes while they help, then in extra precision."""
+    def _converged(self) -> Iterator[tuple[Removal, Array, Array]]:
+        """With θ and the objective: by plain passes while they help, then in extra precision."""
         start, waiting = self.route.solution.theta, self.removals
         c = start.shape[1]
         thetas = {removal.group: start.copy() for removal in waiting}
@@ -165,8 +177,7 @@ class Refinement:
                     size = float(np.abs(self.scale * step).max())
                     if self._change(theta, step) <= TOLERANCE:
                         least = objective[0] - np.einsum("pc,pc->c", descent, step)
-                        if refit := self._refit(removal, theta, least):
-                            yield removal.group, refit
+                        yield removal, theta, least
                     elif index < 2 or size < previous[removal.group] / 8:
                         going.append(removal)
                     else:
@@ -174,14 +185,29 @@ class Refinement:
                     previous[removal.group] = size
                 active = going
 
-    def _refit(self, removal: Removal, theta: Array, objective: Array) -> Refit | None:
+    def _holds(self, group: int, theta: Array) -> bool:
+        """The frame's origin can lie with the group, too far from the other rows to hold them."""
+        origin = np.abs(theta[: self.lead]).sum(axis=0) + np.abs(self.route.frame.y_shift)
+        return not (origin > 1e3 * self.route.rest.raw[group]).any()
+
+    def refits(self) -> Iterator[tuple[int, Refit]]:
+        """Those that converge."""
+        done = {r.group: (r, theta, least) for r, theta, least in self._converged()}
+        done = {group: found for group, found in done.items() if self._holds(group, found[1])}
+        # For a single row, the image of its weak direction comes last.
+        rowwise, groups = not self.route.groups.given, np.array(list(done), dtype=np.intp)
+        columns = {
+            group: np.column_stack([theta, removal.weak.sum(axis=1) * rowwise])
+            for group, (removal, theta, _) in done.items()
+        }
+        images = np.empty((self.route.model.n, self.route.model._width + 1))
+        for _, ranks, values in self.route.reader.each(partial(_images, columns), groups):
+            images[ranks] = values
+        for group, found in done.items():
+            yield group, self._refit(*found, images[self.route.groups.ranks(group)])
+
+    def _refit(self, removal: Removal, theta: Array, objective: Array, images: Array) -> Refit:
         route, frame, group = self.route, self.route.frame, removal.group
-        # The frame's origin can lie with the group, too far from the other rows to hold them.
-        origin = np.abs(theta[: self.lead]).sum(axis=0) + np.abs(frame.y_shift)
-        if (origin > 1e3 * route.rest.raw[group]).any():
-            return None
-        stacks = route.reader.stacks(route.groups.ranks(group)[None])
-        images = np.concatenate([s.design[0] @ np.hstack([theta, removal.weak]) for s in stacks])
         unseen = removal.weak.size > 0 and removal.inverse is None
         slack = spent = np.nan
         if removal.weak.size and not route.groups.given:
@@ -195,6 +221,10 @@ class Refinement:
         return Refit(change, outputs, objective, unseen and not self.problem.alpha, slack, spent)
 
 
+def _images(columns: dict[int, Array], batch: Batch) -> Array:
+    return batch.joined(Stack.own, np.array([columns[group] for group in batch.which.tolist()]))
+
+
 def _parts(columns: Array, widths: Array) -> list[Array]:
     return np.hsplit(columns, np.cumsum(widths)[:-1])
 
@@ -205,10 +235,13 @@ def refined(route: Primal, groups: Array) -> Iterator[tuple[int, Refit]]:
     room = 2**21 + p * min(p, route.model.n)
     # A group with most of the rows may have set the frame and the numerical rank.
     groups = groups[2 * route.groups.sums(1.0 * (route.weights > 0))[groups] <= route.rows.weighty]
-    removals, held = [], 0
-    for group in groups.tolist():
-        removals.append(Removal.of(route, group))
-        held += removals[-1].basis.size + 2 * p * c
-        if held > room or group == groups[-1]:
-            yield from Refinement(route, removals).refits()
-            removals, held = [], 0
+    # A row's statistics need 1 − h itself, so for rows it is measured much sooner.
+    weak_below = WEAK if route.groups.given else 0.5
+    held = np.cumsum(p * (np.minimum(route.groups.sizes[groups], p) + 2 * c))
+    for some in np.split(groups, np.flatnonzero(np.diff(held // room)) + 1) if len(groups) else []:
+        removals = [
+            Removal.of(group, spectrum, weak_below, p)
+            for which, _, spectra in route.reader.each(partial(_spectra, route.inverse), some)
+            for group, spectrum in zip(which.tolist(), spectra, strict=True)
+        ]
+        yield from Refinement(route, removals).refits()

@@ -1,0 +1,115 @@
+"""H⁻¹ applied to stacks of rows: through its factor, or for sparse rows written out.
+
+A group of sparse rows uses few columns, so its kernel needs only a small block of H⁻¹, and its
+cost does not grow with p.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse
+from scipy.linalg import lapack
+
+from leverage.analysis.held_out.batch import Stack
+from leverage.linalg.arrays import Array
+from leverage.linalg.factors import Factor, Triangular
+from leverage.linalg.stacks import outer
+
+THIN = 1 / 16
+"""The share of entries up to which a sparse product beats a dense one."""
+
+
+def _local(stack: Stack) -> tuple[Array, Array] | None:
+    """Sparse rows in the s columns of their group, (k, m, s), and those columns, (k, s).
+
+    None if a block of s × s for each group would be far larger than its dense rows.
+    """
+    (k, m), x, p = stack.ranks.shape, stack.apart(), stack.flat.shape[1]
+    used, places = np.unique(x.indices, return_inverse=True)
+    owners, columns = np.divmod(used, p)
+    within = np.arange(len(used)) - np.searchsorted(owners, owners)
+    width = within.max(initial=0) + 1
+    if width**2 > 2 * m * p:
+        return None
+    support = np.zeros((k, width), dtype=np.intp)
+    support[owners, within] = columns
+    rows = scipy.sparse.csr_array((x.data, within[places], x.indptr), shape=(k * m, width))
+    return stack.stacked(rows.toarray()), support
+
+
+@dataclass(frozen=True, eq=False)
+class Inverse:
+    """H⁻¹ = WWᵀ for p parameters.
+
+    Attributes:
+        plain: Whether H is well enough conditioned to write out its inverse.
+    """
+
+    factor: Factor
+    p: int
+    plain: bool
+
+    @cached_property
+    def rank(self) -> int:
+        return int(self.factor.whiten(np.zeros((1, self.p))).shape[1])
+
+    @cached_property
+    def _root(self) -> Array:
+        """W."""
+        if isinstance(self.factor, Triangular):
+            return np.asarray(lapack.dtrtri(self.factor.upper.T, lower=1)[0].T)
+        return self.factor.unwhiten(np.eye(self.rank))
+
+    @cached_property
+    def _matrix(self) -> Array:
+        if not isinstance(self.factor, Triangular):
+            return np.asarray(self._root @ self._root.T)
+        upper = lapack.dpotri(self.factor.upper.T, lower=1)[0].T
+        return np.asarray(upper + np.triu(upper, 1).T)
+
+    def _written(self, stack: Stack) -> bool:
+        return stack.sparse and self.plain and stack.flat.nnz < THIN * stack.ranks.size * self.p
+
+    def white(self, stack: Stack) -> Array:
+        """(k, m, rank), AW."""
+        if self._written(stack):
+            return stack.times(self._root)
+        rows = stack.flat.toarray() if stack.sparse else stack.flat
+        return stack.stacked(self.factor.whiten(rows))
+
+    def kernel(self, stack: Stack) -> tuple[Array, Array]:
+        """(k, m, m), AH⁻¹Aᵀ; and (k, m), the size of the terms that sum to its diagonal."""
+        if self._written(stack) and (local := _local(stack)):
+            rows, support = local
+            block = self._matrix[support[:, :, None], support[:, None]]
+            terms = np.einsum("kms,kms,kss->km", rows, rows, block)
+            return rows @ block @ rows.mT, terms
+        kernel = outer(self.white(stack))
+        return kernel, np.einsum("kii->ki", kernel)
+
+    def solved(self, stack: Stack, force: Array) -> Array:
+        """(k, p, c), H⁻¹Aᵀ force for each group."""
+        k, m, c = force.shape
+        if not self._written(stack):
+            return self.solve(stack.pulled(force))
+        # Row (group, output) of `mix` weights the rows of that group.
+        members = np.arange(k * m).reshape(k, 1, m).repeat(c, axis=1).ravel()
+        mix = scipy.sparse.csr_array((force.mT.ravel(), members, m * np.arange(k * c + 1)))
+        return np.asarray((mix @ stack.flat) @ self._matrix).reshape(k, c, -1).mT
+
+    def solve(self, columns: Array) -> Array:
+        """H⁻¹ times each of (k, p, c)."""
+        return self._mapped(self.factor.solve(self._flat(columns)), len(columns))
+
+    def unwhiten(self, columns: Array) -> Array:
+        """W times each of (k, rank, c)."""
+        return self._mapped(self.factor.unwhiten(self._flat(columns)), len(columns))
+
+    @staticmethod
+    def _flat(columns: Array) -> Array:
+        return columns.swapaxes(0, 1).reshape(columns.shape[1], len(columns) * columns.shape[2])
+
+    @staticmethod
+    def _mapped(columns: Array, count: int) -> Array:
+        return columns.reshape(len(columns), count, -1).swapaxes(0, 1)
