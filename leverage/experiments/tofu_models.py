@@ -49,7 +49,7 @@ def load(name: str, layers: int, rank: int) -> LanguageModel:
 
 
 def initialised(model: LanguageModel, rng: np.random.Generator) -> LanguageModel:
-    """LoRA's usual start, A uniform and B zero, drawn from `rng` so that it is the same anywhere."""
+    """LoRA's usual start, A uniform and B zero, drawn from `rng` to be the same on any device."""
     state = model.state_dict()
     for name, weight in state.items():
         bound = weight.shape[1] ** -0.5 if "lora_A" in name else 0.0

@@ -1,6 +1,7 @@
 """Question-answer pairs as tokens, and batches of similar length."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from leverage.linalg.arrays import Array
 
 PROMPT = "Question: {question}\nAnswer: "
+FIELDS = ("question", "answer")
 
 
 class Example(NamedTuple):
@@ -17,28 +19,35 @@ class Example(NamedTuple):
     start: int
 
 
-def texts(pairs: Any) -> list[tuple[str, str]]:
-    """(question, answer) from tuples, or from mappings or a data frame with those two names."""
-    if hasattr(pairs, "iloc"):
-        pairs = pairs.to_dict("records")
+def texts(pairs: Any, name: str = "pairs") -> list[tuple[str, str]]:
+    """(question, answer) from tuples, or from mappings or a table with those two names."""
+    columns = getattr(pairs, "column_names", getattr(pairs, "columns", None))
+    if (columns := pairs if isinstance(pairs, Mapping) else columns) is not None:
+        if any(key not in columns or isinstance(pairs[key], str) for key in FIELDS):
+            raise TypeError(
+                f'{name} needs the columns "question" and "answer", with an entry for each pair.'
+            )
+        pairs = zip_longest(*(np.asarray(pairs[key], dtype=object) for key in FIELDS))
     out = []
     for i, pair in enumerate(pairs):
-        both = (pair.get("question"), pair.get("answer")) if isinstance(pair, Mapping) else pair
+        both = tuple(map(pair.get, FIELDS)) if isinstance(pair, Mapping) else pair
         paired = isinstance(both, tuple | list | np.ndarray) and len(both) == 2
         if not (paired and all(isinstance(text, str) for text in both)):
             raise TypeError(
-                f"pairs[{i}] is {pair!r:.80}. Give two strings, (question, answer), or a mapping "
+                f"{name}[{i}] is {pair!r:.80}. Give two strings, (question, answer), or a mapping "
                 'with the keys "question" and "answer".'
             )
         if not both[1].strip():
-            raise ValueError(f"pairs[{i}] has an empty answer, so it has no loss. Leave it out.")
+            raise ValueError(f"{name}[{i}] has an empty answer, so it has no loss. Leave it out.")
         out.append((str(both[0]), str(both[1])))
     if not out:
-        raise ValueError("pairs is empty. Give at least one (question, answer).")
+        raise ValueError(f"{name} is empty. Give at least one (question, answer).")
     return out
 
 
-def encode(tokenizer: Any, pairs: Any, prompt: str, limit: float) -> list[Example]:
+def encode(
+    tokenizer: Any, pairs: Any, prompt: str, limit: float, name: str = "pairs"
+) -> list[Example]:
     """Tokenise prompt and answer apart, so that no token straddles the two."""
     head = prompt.rstrip(" ")
     space = prompt[len(head) :]  # most vocabularies keep a space with the word that follows it
@@ -53,20 +62,20 @@ def encode(tokenizer: Any, pairs: Any, prompt: str, limit: float) -> list[Exampl
 
     # A pair's text stays text even if it spells a special token. Only the prompt's are special.
     literal, out = not specials(prompt), []
-    for i, (question, answer) in enumerate(texts(pairs)):
+    for i, (question, answer) in enumerate(texts(pairs, name)):
         if not literal and (found := specials(question)):
             raise ValueError(
-                f"The question of pairs[{i}] spells the special token {found[0]!r}. Remove it, or "
+                f"The question of {name}[{i}] spells the special token {found[0]!r}. Remove it, or "
                 "use a prompt without special tokens."
             )
         asked = ids(head.replace("{question}", question), literal)
         asked = asked if asked[:1] == opening else opening + asked
         tokens = (*asked, *ids(space + answer), *([] if end is None else [end]))
         if not asked:
-            raise ValueError(f"pairs[{i}] has an empty prompt, so nothing predicts its answer.")
+            raise ValueError(f"{name}[{i}] has an empty prompt, so nothing predicts its answer.")
         if len(tokens) > limit:
             raise ValueError(
-                f"pairs[{i}] has {len(tokens)} tokens, but the model takes {limit}. Shorten it."
+                f"{name}[{i}] has {len(tokens)} tokens, but the model takes {limit}. Shorten it."
             )
         out.append(Example(tokens, len(asked)))
     return out

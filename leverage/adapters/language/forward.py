@@ -78,7 +78,7 @@ class Prefix:
         for blocks in module.modules():
             if isinstance(blocks, pytorch().nn.ModuleList):
                 held = [trainable & set(map(id, block.parameters())) for block in blocks]
-                if set().union(*held) == trainable:
+                if trainable and set().union(*held) == trainable:
                     depth = next(k for k, some in enumerate(held) if some)
                     return cls(module, list(blocks)[: depth + 1], memory) if depth else None
         return None

@@ -22,6 +22,9 @@ from leverage.data import checks
 from leverage.linalg.arrays import Array
 from leverage.methods.reweighting import Reweighting
 
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+"""The values of peft's `init_lora_weights` that leave the pretrained weights as they are."""
+
 
 def _trainable(module: Any) -> dict[str, Any]:
     return {name: p for name, p in module.named_parameters() if p.requires_grad}
@@ -30,11 +33,11 @@ def _trainable(module: Any) -> dict[str, Any]:
 def _signature(module: Any) -> list[Any]:
     """Which parameters train, and a checksum of the bits of each of the others."""
     torch = pytorch()
-    words = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
     def checksum(p: Any) -> int:
-        word = words[p.element_size()]
-        return int(p.detach().view(word).sum(dtype=word))
+        # Summed in 64 bits: a sum that wraps misses a doubled or a negated matrix.
+        word = {1: torch.int8, 2: torch.int16}.get(p.element_size(), torch.int32)
+        return int(sum(part.sum() for part in p.detach().flatten().view(word).split(2**18)))
 
     return [(name, p.dtype, p.device, p.requires_grad or checksum(p))
             for name, p in module.named_parameters()]  # fmt: skip
@@ -117,10 +120,11 @@ class LanguageModel:
         """
         if damping is not None:
             damping = checks.number(damping, "damping", positive=True)
-        forget = texts(forget)
-        pairs = forget + texts(retain)
-        before = (self._without_lora() if pretrained is None else pretrained).loss(pairs)
-        loss, rows = self._differentiate(self._encode(pairs))
+        forget, retain = texts(forget, "forget"), texts(retain, "retain")
+        examples = self._encode(forget, "forget") + self._encode(retain, "retain")
+        self._check_trainable()
+        before = (self._without_lora() if pretrained is None else pretrained).loss(forget + retain)
+        loss, rows = self._differentiate(examples)
         return Scores.of(gradients.inner_products(rows), len(forget), loss, before, damping)
 
     def fine_tune(
@@ -155,24 +159,41 @@ class LanguageModel:
                 f"method is {method!r}. A language model trains with GradDiff, NPO, SimNPO or "
                 "another lv.Reweighting, without frozen=True, which needs the retrained model."
             )
-        forget, schedule = texts(forget), _schedule(epochs, batch_size, rng)
-        rows = self._encode(forget), self._encode(retain)
+        forget, schedule = texts(forget, "forget"), _schedule(epochs, batch_size, rng)
+        rows = self._encode(forget, "forget"), self._encode(retain, "retain")
         steps = training.unlearning(method, *rows, self.loss(forget), *schedule)
         return self._trained(steps, lr, bfloat16)
+
+    def _check_trainable(self) -> None:
+        if not self._weights:
+            raise ValueError(
+                "The module has no trainable parameter. Add LoRA with peft.get_peft_model, or load "
+                "an adapter with is_trainable=True."
+            )
 
     def _without_lora(self) -> "LanguageModel":
         updates = {name: w for name, w in self._weights.items() if ".lora_B." in name}
         only = all(name in updates or ".lora_A." in name for name in self._weights)
-        if not (only and any(w.any() for w in updates.values())):
+        # PiSSA, OLoRA and their like move part of the pretrained weights into the adapter.
+        configs = getattr(self.module, "peft_config", {}).values()
+        plain = all(getattr(c, "init_lora_weights", None) in PLAIN_STARTS for c in configs)
+        if not (only and plain and any(w.any() for w in updates.values())):
             raise ValueError(
                 "The score needs the model as it was before fine-tuning, and this one is not that "
                 "model plus a trained LoRA. Pass pretrained=from_language_model(...)."
             )
         return self.with_state({**self._weights, **{name: 0 * w for name, w in updates.items()}})
 
-    def _encode(self, pairs: Any) -> list[Example]:
+    def _encode(self, pairs: Any, name: str = "pairs") -> list[Example]:
         limit = getattr(self.module.config, "max_position_embeddings", None) or np.inf
-        return encode(self.tokenizer, pairs, self.prompt, limit)
+        examples = encode(self.tokenizer, pairs, self.prompt, limit, name)
+        words = len(self.module.get_input_embeddings().weight)
+        if (last := max(max(tokens) for tokens, _ in examples)) >= words:
+            raise ValueError(
+                f"The tokenizer gives token {last}, but the model has {words}. Use its own "
+                "tokenizer, or resize its embeddings."
+            )
+        return examples
 
     def _losses(self, batch: Sequence[Example]) -> Any:
         return losses(self.module, batch, self._prefix)
@@ -188,15 +209,16 @@ class LanguageModel:
         parameters = list(_trainable(self.module).values())
         own = [(p.data, p.grad) for p in parameters]
         try:
-            for p, weight in zip(parameters, self._weights.values(), strict=True):
-                p.data, p.grad = weight.clone(), None
-            with evaluating(self.module), pytorch().enable_grad():
+            with evaluating(self.module), pytorch().inference_mode(False), pytorch().enable_grad():
+                for p, weight in zip(parameters, self._weights.values(), strict=True):
+                    p.data, p.grad = weight.clone(), None
                 yield parameters
         finally:
             for p, (data, grad) in zip(parameters, own, strict=True):
                 p.data, p.grad = data, grad
 
     def _differentiate(self, examples: Sequence[Example]) -> tuple[Array, Array]:
+        self._check_trainable()
         wide = any(weight.element_size() == 8 for weight in self._weights.values())
         rows = gradients.storage(len(examples), self.d, "f8" if wide else "f4", self.memory)
         loss, batched = np.empty(len(examples)), True
@@ -212,6 +234,7 @@ class LanguageModel:
     def _trained(
         self, steps: list[list[training.Step]], lr: float, bfloat16: bool
     ) -> "LanguageModel":
+        self._check_trainable()
         torch, lr = pytorch(), checks.number(lr, "lr", positive=True)
         device = next(iter(self._weights.values())).device.type
         reduced = checks.flag(bfloat16, "bfloat16")
@@ -287,11 +310,6 @@ def from_language_model(
             "at a position depend on the tokens up to it. Load it with AutoModelForCausalLM."
         )
     weights = {name: p.detach().clone() for name, p in _trainable(module).items()}
-    if not weights:
-        raise ValueError(
-            "The module has no trainable parameter. Add LoRA with peft.get_peft_model, or load an "
-            "adapter with is_trainable=True."
-        )
     prefix = Prefix.find(module, memory)
     prefix = prefix if prefix and agrees(module, prefix) else None
     return LanguageModel(module, tokenizer, prompt, *limits, weights, _signature(module), prefix)
