@@ -80,9 +80,10 @@ class Search:
         self.start = State((), model, float(np.vdot(direction, model._theta) - self.goal))
         size = model._theta.size
         self.budget = int(WORK / (1e7 + model.n * size * (min(size, model.n) + 300)))
-        targets = model._rows.targets()[0][:, 0]
-        self.kinds = np.zeros(model.n) if model.classes is None else targets
-        weights = model._rows.targets()[1]
+        targets, weights = model._rows.targets()
+        self.kinds = np.zeros(model.n) if model.classes is None else targets[:, 0]
+        if model.classes is None and model._labels is not None:  # ridge on targets of ±1
+            self.kinds = model._picks(model._shaped(targets))
         self.weighty = np.ones(model.n, dtype=bool) if weights is None else weights > 0
 
     def _kept(self, removed: Any) -> Array:
@@ -192,10 +193,10 @@ def _target(model: Linear, coef: Any, at: Any, output: Any) -> tuple[str, Array]
         name, row = "the output", Frame(lead).design(x)[0]
     if output is not None or c == 1:
         place = _place(
-            output or 0 if c == 1 else output, "output", None if c == 1 else model.classes, c
+            output or 0 if c == 1 else output, "output", None if c == 1 else model._labels, c
         )
         return name, np.outer(row, np.eye(c)[place])
-    if at is None or model.classes is None:
+    if at is None or model._labels is None:
         raise ValueError(f"The model has {c} outputs; choose one with output=.")
     second, first = np.argsort(row @ model._theta)[-2:]
     return "the lead over the second class", np.outer(row, np.eye(c)[first] - np.eye(c)[second])

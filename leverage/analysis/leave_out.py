@@ -1,6 +1,6 @@
 """Every row or group left out in turn: held-out outputs and deletion diagnostics."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -155,7 +155,8 @@ class LeaveOut(Tabular):
     def top(self, count: int = 10) -> Ranking:
         """The rows or groups with the largest Cook's distance, over all outputs."""
         count = checks.count(count, "count")
-        return Ranking.of("cooks_distance", self.ids, self._worst, count, self.exact)
+        ranking = Ranking.of("cooks_distance", self.ids, self._worst, count, self.exact)
+        return replace(ranking, grouped=self.grouped)
 
     @property
     def _worst(self) -> Array:
@@ -182,7 +183,8 @@ class LeaveOut(Tabular):
 
     def _title(self) -> str:
         kind = "groups" if self.grouped else "rows"
-        return f"Each of {len(self.ids):,} {kind} left out ({self.model._qualified(quality(self.exact))})"
+        claim = self.model._qualified(quality(self.exact))
+        return f"Each of {len(self.ids):,} {kind} left out ({claim})"
 
     def _columns(self) -> dict[str, Array]:
         columns = {"group": self.ids, "rows": self.sizes} if self.grouped else {"id": self.ids}

@@ -58,6 +58,7 @@ class Ranking(Tabular):
     ids: Array
     values: Array
     exact: bool
+    grouped: bool = False
 
     @classmethod
     def of(cls, name: str, ids: Array, values: Array, count: int, exact: bool) -> "Ranking":
@@ -65,10 +66,10 @@ class Ranking(Tabular):
         return cls(name, frozen(ids[order]), frozen(values[order]), exact)
 
     def _title(self) -> str:
-        return f"Rows by {self.name} ({quality(self.exact)})"
+        return f"{'Groups' if self.grouped else 'Rows'} by {self.name} ({quality(self.exact)})"
 
     def _columns(self) -> dict[str, Array]:
-        return {"id": self.ids, self.name: self.values}
+        return {"group" if self.grouped else "id": self.ids, self.name: self.values}
 
 
 def quality(exact: bool) -> str:

@@ -80,13 +80,15 @@ def literal(label: Any, name: Any, suffix: str = "") -> None:
 
 
 def name_points(ax: Any, names: Array, x: Array, y: Array, radii: Array) -> None:
-    """Write each name beside its point, toward the middle, and under any name already there."""
+    """Write each name beside its point, toward the middle, and past any name already there."""
     ax.autoscale_view()
     places = (ax.transData + ax.transAxes.inverted()).transform(np.c_[x, y])
     taken: list[tuple[float, float]] = []
-    for index in np.argsort(-y):
-        across, up = places[index]
-        height = min([up, *(h - 0.045 for a, h in taken if abs(a - across) < 0.2)])
+    for index in np.argsort(-np.abs(places[:, 1] - 0.5)):
+        across, height = places[index]
+        up, step = height, -0.045 if height > 0.5 else 0.045
+        for other in sorted((h for a, h in taken if abs(a - across) < 0.2), reverse=step < 0):
+            height = other + step if abs(other - height) < 0.045 else height
         taken.append((across, height))
         side = -1 if across > 0.5 else 1
         label = ax.annotate(
@@ -94,10 +96,11 @@ def name_points(ax: Any, names: Array, x: Array, y: Array, radii: Array) -> None
             (x[index], y[index]),
             (side * (radii[index] + 5), (height - up) * ax.bbox.height * 72 / ax.figure.dpi),
             textcoords="offset points",
-            arrowprops={"arrowstyle": "-", "color": "0.5", "lw": 0.6} if height < up else None,
+            arrowprops={"arrowstyle": "-", "color": "0.5", "lw": 0.6} if height != up else None,
             ha="right" if side < 0 else "left",
             va="center",
             fontsize="small",
+            bbox={"facecolor": ax.get_facecolor(), "alpha": 0.8, "lw": 0, "pad": 0.5},
         )
         literal(label, names[index])
 

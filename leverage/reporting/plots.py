@@ -97,7 +97,7 @@ def _report(report: Report, ax: Any) -> None:
 def _leave_out(out: LeaveOut, ax: Any) -> None:
     """Residual against leverage; Cook's distance itself where a row has no one residual."""
     cook, kind = out._worst, "groups" if out.grouped else "rows"
-    residuals = not out.grouped and out.model.classes is None and out.model._flat
+    residuals = not out.grouped and out.model._flat
     y = out.studentized if residuals else cook
     shown = np.flatnonzero(np.isfinite(y) & np.isfinite(cook))
     top = shown[np.argsort(-cook[shown], kind="stable")[:LABELLED]]
@@ -106,6 +106,7 @@ def _leave_out(out: LeaveOut, ax: Any) -> None:
         style = {"color": COLOURS[rows], "alpha": alpha, "lw": 0, "rasterized": len(which) > 5000}
         ax.scatter(out.hat[which], y[which], areas[which], **style)
     ax.margins(0.08)
+    ax.locator_params(axis="x", nbins=5)
     drawing.name_points(ax, out.ids[top], out.hat[top], y[top], np.sqrt(areas[top]) / 2)
     if residuals:
         ax.axhline(0, color="0.7", lw=0.8, zorder=0)

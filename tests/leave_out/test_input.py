@@ -35,6 +35,7 @@ def test_any_labels(labels):
     out = lv.leave_out(MODEL, groups)
     assert_allclose(out.outputs, OUTPUTS, 1e-12)
     assert out.to_frame()["rows"].tolist() == [4, 4, 4]
+    assert set(out.top(3).to_frame()["group"]) == set(out.to_frame()["group"])
     change = out.coef_change[list(out.ids).index(labels[0])]
     assert_allclose(change, MODEL.coef - MODEL.forget(CODES == 0).coef, 1e-11)
 
