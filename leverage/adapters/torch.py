@@ -200,7 +200,7 @@ def from_torch(
     (1.0, -1.0)
     """
     module, torch = _checked(module, "module"), require("torch", "torch")
-    from leverage.adapters.torch_module import Function, flattened
+    from leverage.adapters.torch_module import Function, Unshared, flattened
     from leverage.adapters.torch_tape import check_derivatives
 
     checks.choice(loss, "loss", ("cross_entropy", "squared"))
@@ -233,7 +233,8 @@ def from_torch(
             _check_whole(source[start : start + size], source.dtype)
     try:
         function = Function(module, shape, source.dtype)
-        footprint = function.footprint(theta, source[:1])
+        with Unshared(module):
+            footprint = function.footprint(theta, source[:1])
         probe = source[: min(max(BATCH // (3 * footprint + 1), 2), PROBE)]
         probe = probe[np.arange(max(len(probe), 2)) % len(probe)]
         out = tuple(function(theta, probe)[0].shape)

@@ -47,6 +47,26 @@ class Float64(TorchFunctionMode):
         return _widened(out)
 
 
+class Unshared(TorchFunctionMode):
+    """Stop a copy's forward pass before it touches a tensor of the module that it came from."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+        self.names = {id(tensor): name for name, tensor in tensors.items()}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for value in (*args, *(kwargs or {}).values()):
+            for item in value if isinstance(value, tuple | list) else [value]:
+                if id(item) in self.names:
+                    raise ValueError(
+                        f"A copy of the module still uses the original's {self.names[id(item)]}, "
+                        "through a closure or a global name. Reach every layer through self in "
+                        "forward, or through a hook's own argument."
+                    )
+        return func(*args, **(kwargs or {}))
+
+
 @contextmanager
 def recording() -> Iterator[None]:
     """Record gradients, whatever the caller has switched off."""
@@ -59,8 +79,8 @@ def trainable(module: nn.Module) -> dict[str, Tensor]:
 
 
 def statistics(module: nn.Module) -> dict[str, Tensor]:
-    """The running statistics of normalisation layers, which differ after every training."""
-    ends = ("running_mean", "running_var")
+    """What batch, instance and spectral norm keep up to date, which differs after training."""
+    ends = ("running_mean", "running_var", "._u", "._v", "weight_u", "weight_v")
     return {name: tensor for name, tensor in module.named_buffers() if name.endswith(ends)}
 
 
@@ -90,8 +110,20 @@ class Function:
         self.template, self.shape = copy.deepcopy(module, stale), shape
         self.dtype = np.dtype(np.float64) if dtype.kind == "f" else dtype
         self.free = sum(tensor.numel() for tensor in trainable(module).values())
+        # A __deepcopy__ may share tensors with the original, or ignore those that we place.
+        theirs = set(map(id, self._slots(module).values()))
+        placed = {
+            id(slot): nn.Parameter(slot.detach(), slot.requires_grad)
+            for slot in self.slots.values()
+        }
+        filled = self._slots(copy.deepcopy(self.template, self._fixed | placed))
+        if theirs & set(placed) or set(map(id, filled.values())) != set(map(id, placed.values())):
+            raise ValueError(
+                "The module's parameters cannot be replaced in a copy, as happens with TorchScript "
+                "or a custom __deepcopy__. Pass the plain nn.Module."
+            )
         self.template.zero_grad()
-        for tensor in self._slots(self.template).values():
+        for tensor in self.slots.values():
             tensor.detach().zero_()
 
     @staticmethod
@@ -147,7 +179,8 @@ class Function:
         # A copy around θ, unlike functional_call, reaches every reference to a shared weight, and
         # takes with it whatever the module remembers of its inputs.
         placed = dict(zip(map(id, self.slots.values()), values, strict=True))
-        module = copy.deepcopy(self.template, self._fixed | placed).eval()
+        module = copy.deepcopy(self.template, self._fixed | placed)
+        module.eval()
         for layer in module.modules():
             if isinstance(layer, nn.Embedding):
                 layer.sparse = False

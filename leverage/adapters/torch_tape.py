@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from leverage.adapters.torch_module import Function, recording
 from leverage.linalg.arrays import Array
+from leverage.linalg.kronecker import kronecker
 from leverage.models.base import Tape
+from leverage.models.losses import Loss
+from leverage.models.network import drawn_cotangent
 
 
 def _pulled(
@@ -38,6 +43,21 @@ def _pulled(
         start.new_zeros((*lead, *start.shape)) if part is None else part
         for start, part in zip(starts, found, strict=True)
     ]
+
+
+class Linears(TorchFunctionMode):
+    """Note the input, the parameters and the output of each linear layer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Tensor, list[Tensor], Tensor]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        if func is not nn.functional.linear or len(args) < 2 or args[1].ndim != 2:
+            return out
+        self.calls.append((args[0].detach(), list(args[1:]), out))
+        return out.clone()  # the next layer may work in place
 
 
 class TorchTape(Tape):
@@ -106,6 +126,42 @@ class TorchTape(Tape):
             return self._flat(_pulled(pulled, self.leaves, self._parts(step)))
 
     @recording()
+    def preconditioner(
+        self, loss: Loss, weights: Array, shift: float
+    ) -> Callable[[Array], Array] | None:
+        """A Kronecker form for each linear layer, and 1 / shift for all other parameters."""
+        with Linears() as seen:
+            tape = TorchTape(self.function, self.theta, self.x)
+        ends = np.cumsum([leaf.numel() for leaf in tape.leaves])
+        places = {
+            id(leaf): slice(end - leaf.numel(), end)
+            for leaf, end in zip(tape.leaves, ends, strict=True)
+        }
+        layers = []
+        for inputs, parameters, out in seen.calls:
+            if out.requires_grad and id(parameters[0]) in places:  # a shared weight counts once
+                slices = [places.pop(id(p)) for p in parameters if id(p) in places]
+                layers.append((inputs, slices, out))
+        if not layers:
+            return None
+        seed, solves = self._tensor(drawn_cotangent(loss, self.outputs, weights)), []
+        cotangents = _pulled([tape.end], [out for *_, out in layers], [seed])
+        for (inputs, slices, _), cotangent in zip(layers, cotangents, strict=True):
+            left, right = (t.reshape(-1, t.shape[-1]).cpu().numpy() for t in (cotangent, inputs))
+            index = np.r_[slices[0]].reshape(left.shape[1], -1)
+            if len(slices) > 1 and len(bias := np.r_[slices[1]]) == len(index):
+                index, right = np.c_[index, bias], np.c_[right, np.ones(len(right))]
+            solves.append((index, kronecker(left, right, shift)))
+
+        def solve(step: Array) -> Array:
+            out = step / shift
+            for index, inverse in solves:
+                out[index] = inverse(step[index])
+            return out
+
+        return solve
+
+    @recording()
     def jacobian(self) -> Array:
         """By rows or by columns, whichever are fewer."""
         (k, c), free = self.outputs.shape, self.function.free
@@ -132,7 +188,10 @@ def check_derivatives(function: Function, theta: Array, x: Array) -> None:
     """Refuse a module whose rows are not each a fixed, twice differentiable function of θ."""
     tape, rng = TorchTape(function, theta, x), np.random.default_rng(0)
     if not np.isfinite(tape.outputs).all():
-        raise ValueError("The module's outputs on the first rows are not all finite.")
+        raise ValueError(
+            "The module's outputs on the first rows are not all finite, or come from a tensor "
+            "that it computed from its parameters earlier. Compute such a tensor in forward."
+        )
 
     def differ(a: Array, b: Array) -> bool:
         return not np.abs(a - b).max() <= 1e-9 * np.abs(tape.outputs).max()
@@ -154,3 +213,15 @@ def check_derivatives(function: Function, theta: Array, x: Array) -> None:
             "The module's backward pass is not finite, or cannot itself be differentiated. Write "
             "a custom autograd.Function's backward in PyTorch operations, or freeze what feeds it."
         )
+    # In proportion to θ, like the penalty's pull: what is 0, such as a padding row, stays 0.
+    step = np.append((step * theta)[: function.free], np.zeros(len(theta) - function.free))
+    pushed = tape._pushed(step)
+    allowed = 1e-3 * np.abs(pushed).max() + 1e-5 * np.abs(tape.outputs).max()
+    for h in (1e-6, 1e-8):  # the longer step may cross a kink
+        up, down = (TorchTape(function, theta + t * step, x).outputs for t in (h, -h))
+        if np.abs((up - down) / (2 * h) - pushed).max() <= allowed:
+            return
+    raise ValueError(
+        "The module's outputs move with a trainable parameter in a way that its gradient does not "
+        "show, as after detach(), no_grad() or rounding. Freeze it with requires_grad_(False)."
+    )

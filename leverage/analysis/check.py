@@ -143,6 +143,7 @@ class Check:
     def __repr__(self) -> str:
         return (
             f"Forecast of {self.gap.method!r} against the observed stationary point\n"
+            f"  reference: {self.gap.reference}\n"
             f"  forget: correlation {self.correlation_forget:.4f}, error {self.error_forget:.2g}\n"
             f"  retain: correlation {self.correlation_retain:.4f}, error {self.error_retain:.2g}\n"
             f"  errors: linearisation {self.linearisation_error:.2g}, curvature "

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
+DOUBTFUL = 0.1
+"""The gradient share, or the linearisation error, above which a forecast is in doubt."""
+
 
 class Estimate(float):
     """A number with an error bar.
@@ -37,6 +40,11 @@ class Evidence:
         rho_ratio: rho / rho_max.
         linearisation_error: The distance of the forecast from a real forward pass of the
             unlearned model, relative to the forecast, over all training rows.
+
+    >>> import leverage as lv
+    >>> model = lv.mlp([[0.0], [1.0], [2.0]], [0.0, 1.0, 1.5], hidden=(2,), lam=0.1)
+    >>> lv.split(model, [2]).gap(lv.GradDiff(0.001)).evidence.doubts
+    ()
     """
 
     reference: str
@@ -48,8 +56,22 @@ class Evidence:
     rho_ratio: float
     linearisation_error: float
 
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        """What these figures say against the forecast, each with its remedy."""
+        found = {
+            "the reference is far from stationary, so train it further with the same penalty": (
+                self.gradient_share
+            ),
+            "the step is too long to linearise, so trust split.run instead": (
+                self.linearisation_error
+            ),
+        }
+        return tuple(doubt for doubt, figure in found.items() if not figure <= DOUBTFUL)
+
     def __str__(self) -> str:
-        return ", ".join(
+        figures = ", ".join(
             f"{name.replace('_', ' ')}: {value if isinstance(value, str) else format(value, '.2g')}"
             for name, value in vars(self).items()
         )
+        return "; doubt: ".join([figures, *self.doubts])

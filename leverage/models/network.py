@@ -15,6 +15,16 @@ from leverage.models.losses import Loss
 ACTIVATIONS = ("tanh", "relu")
 
 
+def drawn_cotangent(loss: Loss, outputs: Array, weights: Array) -> Array:
+    """For each row, one random cotangent of covariance w B, which stands for its curvature."""
+    (k, c), rng = outputs.shape, np.random.default_rng(0)
+    draws = []
+    for part in np.array_split(outputs, min(k, 1 + k * c * c // 2**20)):
+        roots = loss.root(part, np.broadcast_to(np.eye(c), (len(part), c, c)))
+        draws.append(np.einsum("kr,krc->kc", rng.choice([-1.0, 1.0], part.shape), roots))
+    return np.asarray(np.sqrt(weights)[:, None] * np.concatenate(draws))
+
+
 @dataclass(frozen=True)
 class Network:
     """Layers of these sizes, the input first. θ is flat: each layer's weights, then its biases."""
@@ -67,7 +77,7 @@ class NetworkTape(Tape):
         """The change of each hidden layer's activations, and last that of the outputs."""
         changes: list[Array] = []
         for index, (weights, biases) in enumerate(self.network.layers(step)):
-            change = self.inputs[index] @ weights + biases
+            change = (weights.T @ self.inputs[index].T).T + biases  # OpenBLAS's faster order
             if index:
                 change += changes[-1] @ self.layers[index][0]
             changes.append(change * self.slopes[index] if index < len(self.slopes) else change)
@@ -107,15 +117,9 @@ class NetworkTape(Tape):
         return out
 
     def preconditioner(self, loss: Loss, weights: Array, shift: float) -> Callable[[Array], Array]:
-        # One random cotangent with covariance w B for each row stands for its whole curvature.
-        (k, c), rng = self.outputs.shape, np.random.default_rng(0)
-        draws = []
-        for part in np.array_split(self.outputs, min(k, 1 + k * c * c // 2**20)):
-            roots = loss.root(part, np.broadcast_to(np.eye(c), (len(part), c, c)))
-            draws.append(np.einsum("kr,krc->kc", rng.choice([-1.0, 1.0], part.shape), roots))
-        cotangent, solves = np.sqrt(weights)[:, None] * np.concatenate(draws), []
+        cotangent, solves = drawn_cotangent(loss, self.outputs, weights), []
         for index in reversed(range(len(self.layers))):
-            inputs = np.column_stack([self.inputs[index], np.ones(k)])
+            inputs = np.column_stack([self.inputs[index], np.ones(len(cotangent))])
             solves.append(kronecker(inputs, cotangent, shift))
             if index:
                 cotangent = (cotangent @ self.layers[index][0].T) * self.slopes[index - 1]

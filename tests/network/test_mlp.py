@@ -94,7 +94,7 @@ def test_a_forgotten_class_keeps_its_logit():
 
 
 def test_a_pickle_holds_no_forgotten_row():
-    X, y = data()
+    X = data()[0]
     smaller = trained().forget(FORGET)
     saved = pickle.dumps(smaller)
     assert X[0, 0].tobytes() in saved

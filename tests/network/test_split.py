@@ -142,6 +142,7 @@ def test_a_run_ends_at_the_checked_point_and_the_errors_are_told_apart(method):
         np.corrcoef(good.gap.retain.ravel(), good.retain.ravel())[0, 1]
     )
     assert "linearisation" in repr(good)
+    assert exact.reference in repr(good)
 
 
 def test_a_check_refuses_what_it_cannot_follow():
@@ -170,6 +171,14 @@ def test_evidence(unit):
     assert (evidence.curvature, evidence.damping) == ("ggn", 0.001)
     assert str(evidence) in repr(gap)
     assert evidence.reference == split.sweep([0.01]).reference == split.reference
+
+
+def test_a_doubtful_forecast_says_so_when_printed():
+    model = trained()
+    split, unfinished = (lv.split(model, FORGET, retrained=given) for given in (None, model))
+    assert not split.gap(lv.GradDiff(split.rho_max / 100)).evidence.doubts
+    assert "too long to linearise" in repr(split.gap(lv.GradDiff(0.99 * split.rho_max)))
+    assert "far from stationary" in repr(unfinished.gap(lv.GradDiff(split.rho_max / 100)))
 
 
 @pytest.mark.parametrize("below", [0, 1e-15, 1e-12, 1e-9, 1e-7, 1e-6])
