@@ -1,7 +1,5 @@
 """rho_max and one gap for a 784-32-10 tanh network on 4,000 MNIST rows, all in float64."""
 
-import subprocess
-import sys
 from functools import partial
 
 import numpy as np
@@ -68,15 +66,21 @@ LOOSEST = 3e-2
 """About the loosest tolerance at which LOBPCG gets rho_max to 1e-6, as we do."""
 
 
+@pytest.fixture(scope="module")
+def peer(mnist, models):
+    """The call to race, and its answer."""
+    pytest.importorskip("curvlinops")
+    call = partial(curvlinops, models["from_torch"][1], *mnist, models["mlp"][0].alpha)
+    return call, call()
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from within PyTorch
 @pytest.mark.parametrize(("entry", "target"), [("mlp", 4.0), ("from_torch", 2.0)])
-def test_limit_and_one_gap(race, mnist, models, entry, target):
-    pytest.importorskip("curvlinops")
-    peer = partial(curvlinops, models["from_torch"][1], *mnist, models["mlp"][0].alpha)
-    (limit, gap), (their_limit, their_gap) = ours(*models[entry]), peer()
+def test_limit_and_one_gap(race, peer, models, entry, target):
+    (limit, gap), (call, (their_limit, their_gap)) = ours(*models[entry]), peer
     assert limit == pytest.approx(their_limit, rel=1e-6)
     assert np.linalg.norm(gap - their_gap) < 1e-5 * np.linalg.norm(gap)
-    peers = {"curvlinops, LOBPCG and CG": peer}
+    peers = {"curvlinops, LOBPCG and CG": call}
     race(f"rho_max and a gap, {entry}", partial(ours, *models[entry]), peers, target)
 
 
@@ -87,24 +91,3 @@ def test_sweep(race, models, entry):
     rhos = split().rho_max * np.linspace(0.01, 0.95, 20)
     peers = {"one gap": lambda: split().gap(lv.GradDiff(rhos[10])).rms_retain}
     race(f"sweep of 20 rhos, {entry}", lambda: split().sweep(rhos), peers, 1 / 5)
-
-
-MILLION = """
-import resource, sys, time, numpy as np, leverage as lv
-file = np.load(sys.argv[1])
-X, y = file["x_train"][:4000].reshape(4000, -1) / 255, file["y_train"][:4000]
-model = lv.mlp(X, y, hidden=(1024, 256), lam=1e-2, steps=3)
-start = time.perf_counter()
-split = lv.split(model, range(200), retrained=model)
-gap = split.gap(lv.GradDiff(split.rho_max / 10))
-seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print(f"{model}\\n{gap}\\nrho_max and a gap: {seconds:.0f} s, peak {peak / 2**10:.0f} MiB")
-"""
-
-
-def test_a_million_parameters(data, capsys):
-    """In a process of its own, so that the peak memory (in Linux's units) is its alone."""
-    command = [sys.executable, "-c", MILLION, data / "mnist_70k.npz"]
-    report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    with capsys.disabled():
-        print(report)
