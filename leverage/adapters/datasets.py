@@ -8,7 +8,7 @@ import numpy as np
 from leverage.data import checks
 from leverage.data.fingerprints import fingerprints
 from leverage.data.ids import Ids
-from leverage.data.rows import Store
+from leverage.data.stores import Store
 from leverage.linalg.arrays import Array
 
 
@@ -72,6 +72,6 @@ class DatasetStore(Store):
     """A store that holds only the fingerprints and the targets."""
 
     def __init__(self, x: Inputs, prints: Array, y: Array) -> None:
-        self.x, self.prints = x, prints  # type: ignore[assignment]
+        self.x, self.prints = x, prints
         self.y, self.w, self.ids = y, None, Ids(len(x))
         self.weighty, self.watched = len(x), True

@@ -8,6 +8,7 @@ import numpy as np
 from leverage.analysis.approximate import Approximate
 from leverage.analysis.local import Points, Push
 from leverage.analysis.whitened import Whitened
+from leverage.data import checks
 from leverage.linalg.arrays import Array
 from leverage.linalg.factors import Factor
 
@@ -35,7 +36,7 @@ class Dense(Approximate, Whitened):
     def images(self, x: Array, columns: Array) -> Array:
         theta = self.retrained._theta
         size = max(1, 2**21 // (theta.size * self.block))
-        parts = (x[start : start + size] for start in range(0, max(len(x), 1), size))
+        parts = (checks.array(x[k : k + size], "X") for k in range(0, max(x.shape[0], 1), size))
         jacobians = (self.original._tape(theta, part).jacobian() for part in parts)
         return np.concatenate([j.reshape(-1, theta.size) @ columns for j in jacobians])
 

@@ -92,9 +92,7 @@ class Exact(Whitened):
         if not noise**2 < self.error * 1e-4:
             return False
         curvature = (problem.penalty * steps.T) @ steps
-        for block in problem.blocks():
-            image = block.weighted(self.frame.times(block.x, steps), 0.5)
-            curvature += image.T @ image
+        curvature += problem.squares(steps, weighted=True, pairs=True)
         top = squared_norm(
             cholesky(curvature).whiten(self.forget.weighted(self.design @ steps, 0.5))
         )
@@ -182,7 +180,7 @@ class Exact(Whitened):
         return self.solution.problem.outputs(step)
 
     def retain_images(self, columns: Array) -> Iterator[Array]:
-        return (self.frame.times(block.x, columns) for block in self.solution.problem.blocks())
+        return self.solution.problem.images(columns)
 
     @cached_property
     def _gram(self) -> Gram | None:
@@ -203,14 +201,15 @@ class Exact(Whitened):
         return product if (spare >= 0).all() else None
 
     def retain_gram(self, columns: Array) -> Array:
-        product = self._stored(columns, 1)
-        return super().retain_gram(columns) if product is None else columns.T @ product
+        if (product := self._stored(columns, 1)) is None:
+            return self.solution.problem.squares(columns, pairs=True)
+        return np.asarray(columns.T @ product)
 
     def rms_retain(self, steps: Array) -> Array:
         k, p, c = steps.shape
         columns = steps.swapaxes(0, 1).reshape(p, k * c)
         if (product := self._stored(columns, k)) is None:
-            squares = np.sum([norms(image) ** 2 for image in self.retain_images(columns)], axis=0)
+            squares = self.solution.problem.squares(columns)
         else:
             squares = np.einsum("ij,ij->j", columns, product)
         return np.asarray(np.sqrt(squares.reshape(k, c).mean(axis=1) / len(self.rest)))

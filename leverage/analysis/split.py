@@ -103,7 +103,7 @@ class Split:
 
     def K(self, X: Any) -> Array:
         """The leverage of the forget rows on new rows."""
-        self._check_kernel("K(X)", len(self.model._inputs(X)), "gap.on(X)")
+        self._check_kernel("K(X)", self.model._inputs(X).shape[0], "gap.on(X)")
         return self._local.kernel(X)
 
     @cached_property

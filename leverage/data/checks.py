@@ -5,8 +5,10 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
-from leverage.linalg.arrays import Array
+from leverage.linalg.arrays import Array, check_size
+from leverage.linalg.sparse import Sparse, is_sparse
 
 LARGEST = 1e120
 """The largest magnitude accepted in data, so that squares and their sums stay finite."""
@@ -90,13 +92,19 @@ def _frame(value: Any, name: str) -> Array:
     return out
 
 
+def is_dask(value: Any) -> bool:
+    """Whether this is a Dask array."""
+    return hasattr(value, "__dask_graph__") and hasattr(value, "numblocks")
+
+
 def array(value: Any, name: str) -> Array:
     """Any array-like as a NumPy array, without a copy where its memory can be shared."""
     if hasattr(value, "detach"):  # a PyTorch tensor, perhaps on a GPU or in a type NumPy lacks
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
-    if hasattr(value, "tocsr"):
-        raise TypeError(f"{name} is a sparse matrix; pass a dense one, such as {name}.toarray().")
+    if is_sparse(value) or is_dask(value):
+        check_size(value.shape, name, "It would be made dense in memory here; pass a part of it.")
+        value = value.toarray() if is_sparse(value) else value
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         where = _entry(name, tuple(np.argwhere(np.ma.getmaskarray(value))[0]))
         raise ValueError(f"{where} is masked. Drop or fill the missing values.")
@@ -108,6 +116,11 @@ def array(value: Any, name: str) -> Array:
 
 def numeric(value: Any, name: str) -> Array:
     """An array of real numbers, in their own type."""
+    if hasattr(type(value), "to_dask_array"):
+        raise TypeError(
+            f"{name} is a Dask data frame, whose index does not identify rows. Pass "
+            f"{name}.to_dask_array(), where ids are positions."
+        )
     if index_of(value) is not None and value.ndim == 2:
         return _frame(value, name)
     out = array(value, name)
@@ -131,22 +144,37 @@ def numeric(value: Any, name: str) -> Array:
     return out.astype(np.float64)
 
 
-def finite(values: Array, name: str, source: Any = None) -> None:
-    """Refuse NaN, infinity and magnitudes past `LARGEST`, naming the first as `source` has it."""
+def _first_bad(values: Array) -> tuple[Any, ...] | None:
     with np.errstate(all="ignore"):
         axes = list(range(values.ndim))
         if values.dtype.kind != "f" or float(np.einsum(values, axes, values, axes, [])) < 1e240:
-            return
+            return None
     rows = np.atleast_1d(values)
     step = max(1, 2**20 // max(1, rows[:1].size))
     for start in range(0, len(rows), step):
         bad = np.argwhere(~(np.abs(rows[start : start + step], dtype=np.longdouble) <= LARGEST))
         if len(bad):
-            index = (start + bad[0][0], *bad[0][1:])
-            raise ValueError(
-                f"{_entry(name, index[: values.ndim], source)} is {rows[index]}. Values must be "
-                f"finite, not NaN, and at most {LARGEST:g} in size: drop, fill or rescale them."
-            )
+            return (start + bad[0][0], *bad[0][1:])[: values.ndim]
+    return None
+
+
+def finite(values: Any, name: str, source: Any = None, rows: Array | None = None) -> None:
+    """Refuse NaN, infinity and magnitudes past `LARGEST`.
+
+    The first is named as `source` has it, or with its number in `rows` for a part of an array.
+    """
+    stored = values.data[: values.nnz] if is_sparse(values) else values
+    if (index := _first_bad(stored)) is None:
+        return
+    value = stored[index]
+    if is_sparse(values):
+        index = (np.searchsorted(values.indptr, index[0], "right") - 1, values.indices[index[0]])
+    if rows is not None:
+        index = (rows[index[0]], *index[1:])
+    raise ValueError(
+        f"{_entry(name, index, source)} is {value}. Values must be finite, not NaN, and at most "
+        f"{LARGEST:g} in size: drop, fill or rescale them."
+    )
 
 
 def floats(value: Any, name: str) -> Array:
@@ -156,9 +184,22 @@ def floats(value: Any, name: str) -> Array:
     return np.array(out, dtype=np.float64, order="C")
 
 
+def _compressed(value: Any, name: str) -> Sparse:
+    """A CSR array with sorted, distinct entries. It shares the memory of one that has them."""
+    out = scipy.sparse.csr_array(value)
+    numeric(out.data, f"{name}.data")
+    if not out.has_canonical_format:
+        out = out.astype(np.float64, copy=True)
+        out.sum_duplicates()
+    return out
+
+
 def matrix(value: Any, name: str) -> Array:
-    """Rows of features, not yet checked to be finite."""
-    out = numeric(value, name)
+    """Rows of features, not yet checked to be finite: dense, or a CSR array if they are sparse."""
+    if hasattr(type(value), "sparse") and value.ndim == 2 and value.size:  # a pandas frame
+        fills = {str(getattr(dtype, "fill_value", "dense")) for dtype in set(value.dtypes)}
+        value = value.sparse.to_coo() if fills <= {"0", "0.0", "False"} else value
+    out: Array = _compressed(value, name) if is_sparse(value) else numeric(value, name)
     if out.ndim != 2:
         raise ValueError(
             f"{name} must have shape (rows, features), got {out.shape}. For one feature use "
@@ -189,6 +230,11 @@ def weights(value: Any, name: str) -> Array:
     if (out < 0).any():
         raise ValueError(f"{name}[{out.argmin()}] is {out.min()}; weights cannot be negative.")
     return out
+
+
+def some_weight(found: Any) -> None:
+    if not found:
+        raise ValueError("sample_weight is 0 for every row, which leaves nothing to fit.")
 
 
 def index_of(value: Any) -> Any:

@@ -1,38 +1,20 @@
-"""The training rows: the caller's X, shared and watched, with our own copy of the rest."""
+"""The training rows: which of a store's rows a model holds, and how to read them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from leverage.data import checks
-from leverage.data.fingerprints import fingerprints
 from leverage.data.ids import Ids, find, shown
+from leverage.data.stores import SparseStore, Store, store
 from leverage.linalg.arrays import Array
 from leverage.linalg.problem import Block
 
-
-class Store:
-    """Rows in numbered slots. `x` may be the caller's memory, so each read of it is checked."""
-
-    def __init__(self, x: Array, y: Array, w: Array | None, ids: Ids) -> None:
-        self.x, self.y, self.w, self.ids = x.view(), y, w, ids
-        self.prints = fingerprints(x)
-        self.weighty = len(x) if w is None else int(np.count_nonzero(w))
-        self.watched = True
-
-    def read(self, slots: Array | slice) -> Block:
-        x = np.asarray(self.x[slots], dtype=np.float64)
-        if self.watched and (changed := fingerprints(x) != self.prints[slots]).any():
-            slot = np.arange(len(self.x))[slots][changed][:1]
-            raise ValueError(
-                f"Row {shown(self.ids.of(slot)[0])} of X has changed since the model was fitted. "
-                "Restore it, or fit on X.copy(). Erase a row only after it is forgotten."
-            )
-        return Block(x, self.y[slots], None if self.w is None else self.w[slots])
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,39 +25,50 @@ class Rows:
     marked: Array
     others: bool
     weighty: int  # how many have a weight above zero
+    start: int = 0  # for a partition, the rank of its first row among all
+    distributed = False
 
     @classmethod
-    def all_of(cls, store: Store) -> "Rows":
+    def all_of(cls, store: Store) -> Self:
         return cls(store, np.empty(0, dtype=np.intp), True, store.weighty)
 
     @classmethod
     def checked(cls, X: Any, x: Array, y: Array, sample_weight: Any) -> "Rows":
         """From the caller's X, its array `x`, and targets of shape (n, c)."""
-        if not x.size:
+        if 0 in x.shape:
             raise ValueError(f"X must have at least one row and one feature, got shape {x.shape}.")
         checks.finite(x, "X", X)
         w = None
         if sample_weight is not None:
             w = checks.weights(sample_weight, "sample_weight")
-            checks.same_length(w, "sample_weight", len(x))
-            if not w.any():
-                raise ValueError("sample_weight is 0 for every row, which leaves nothing to fit.")
-        return cls.all_of(Store(x, y, w, Ids(len(x), labels=checks.index_of(X))))
+            checks.same_length(w, "sample_weight", len(y))
+            checks.some_weight(w.any())
+        return cls.all_of(store(x, y, w, Ids(len(y), labels=checks.index_of(X))))
 
     def __len__(self) -> int:
-        return len(self.store.x) - len(self.marked) if self.others else len(self.marked)
+        return self.store.shape[0] - len(self.marked) if self.others else len(self.marked)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self), self.store.x.shape[1]
+        return len(self), self.store.shape[1]
 
     @property
     def weighted(self) -> bool:
-        return self.store.w is not None
+        return self.store.weighted
+
+    @property
+    def sparse(self) -> bool:
+        return isinstance(self.store, SparseStore)
+
+    @property
+    def readable(self) -> bool:
+        return self.store.readable
 
     @property
     def slots(self) -> Array:
-        return np.delete(np.arange(len(self.store.x)), self.marked) if self.others else self.marked
+        return (
+            np.delete(np.arange(self.store.shape[0]), self.marked) if self.others else self.marked
+        )
 
     @property
     def ids(self) -> Array:
@@ -95,9 +88,9 @@ class Rows:
     @contextmanager
     def unwatched(self) -> Iterator[None]:
         """Skip the checks during the first fit, when the caller cannot have changed X yet."""
-        self.store.watched = False
+        watched, self.store.watched = self.store.watched, False
         yield
-        self.store.watched = True
+        self.store.watched = watched
 
     def divide(self, rows: Any) -> tuple["Rows", "Rows", Array]:
         """The rows that the caller names, the rest, and where the first stand among ours."""
@@ -115,20 +108,20 @@ class Rows:
             slots, before = slots[~gone], before[~gone]
         if len(slots) == len(self):
             raise ValueError(f"rows holds all {len(self)} rows; at least one must remain.")
-        weighty = len(slots) if store.w is None else int(np.count_nonzero(store.w[slots]))
+        weighty = store.weighty_among(slots)
         if weighty == self.weighty:
             raise ValueError(
                 "rows holds every row whose sample_weight is above 0; one must remain."
             )
         marked = np.sort(np.concatenate([self.marked, slots]), kind="stable")
-        rest = Rows(store, marked, True, self.weighty - weighty)
-        return Rows(store, slots, False, weighty), rest, slots - before
+        rest = replace(self, marked=marked, weighty=self.weighty - weighty)
+        return replace(self, marked=slots, others=False, weighty=weighty), rest, slots - before
 
     def _spans(self, rows: int) -> Iterator[Array | slice]:
         if not self.others:
             yield from (self.marked[start : start + rows] for start in range(0, len(self), rows))
             return
-        total = len(self.store.x)
+        total = self.store.shape[0]
         rows = rows * total // len(self)
         for start in range(0, total, rows):
             stop = min(start + rows, total)
@@ -143,22 +136,32 @@ class Rows:
     def blocks(self, rows: int) -> Iterator[Block]:
         return map(self.store.read, self._spans(rows))
 
+    def compressed(self, rows: int) -> Iterator[Block]:
+        """`blocks` of sparse rows, with x as a CSR array."""
+        assert isinstance(self.store, SparseStore)
+        return map(self.store.compressed, self._spans(rows))
+
+    def reduce(self, function: Callable[["Rows"], T], combine: Callable[[list[T]], T]) -> T:
+        """Combine the function's values on each partition, in order. Rows in memory are one."""
+        return function(self)
+
+    def each(self, function: Callable[["Rows"], T]) -> list[T]:
+        """The function's value on each partition that holds some of these rows."""
+        return [function(self)]
+
     def dense(self) -> Block:
         """A copy of all these rows."""
         return self.store.read(self.slots)
 
     def columns(self, width: int) -> Iterator[Array]:
-        n, d = self.shape
+        n = len(self)
         if self.store.watched:
             for _ in self.blocks(max(1, n // 32)):
                 pass
-        slots = self.slots if n < len(self.store.x) else slice(None)
-        for start in range(0, d, width):
-            yield np.asarray(self.store.x[slots, start : start + width], dtype=np.float64)
+        return self.store.columns(self.slots if n < self.store.shape[0] else slice(None), width)
 
     def targets(self) -> tuple[Array, Array | None]:
-        slots, w = self.slots, self.store.w
-        return self.store.y[slots], None if w is None else w[slots]
+        return self.store.targets(self.slots)
 
     def relabelled(self, change: Callable[[Array], Array]) -> "Rows":
         """The same rows, with a function of their targets."""
@@ -171,21 +174,19 @@ class Rows:
         size = min(63, n // 16 | 1 if n > 48 else 3)
         # Golden-ratio spacing cannot fall into step with a periodic design.
         points = (np.arange(1, size + 1) * 0.6180339887498949) % 1
-        if self.store.w is None:
+        if not self.weighted:
             ranks = (points * n).astype(np.intp)
         else:
-            mass = np.cumsum(self.store.w[self.slots])
+            mass = np.cumsum(np.asarray(self.targets()[1]))
             ranks = np.searchsorted(mass, points * mass[-1])
-        x, y, _ = self.take(ranks)
-        return Block(np.sort(x, axis=0), np.sort(y, axis=0), None)
+        return self.store.sample(self.slots_at(ranks))
 
     def portable(self) -> dict[str, Any]:
         """These rows alone, as plain values for a pickle."""
-        x, y, w = self.dense()
-        ids = self.store.ids.only(self.slots)
-        return {"x": x.astype(self.store.x.dtype, copy=False), "y": y, "w": w, **vars(ids)}
+        x, (y, w) = self.store.inputs(self.slots), self.targets()
+        return {"x": x, "y": y, "w": w, **vars(self.store.ids.only(self.slots))}
 
     @classmethod
     def restored(cls, state: dict[str, Any]) -> "Rows":
         ids = Ids(state["length"], state["positions"], state["labels"])
-        return cls.all_of(Store(state["x"], state["y"], state["w"], ids))
+        return cls.all_of(store(state["x"], state["y"], state["w"], ids))

@@ -5,9 +5,11 @@ error (the error-free splitting of Ozaki, Ogita, Oishi and Rump).
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
+from leverage.linalg import sparse
 from leverage.linalg.arrays import Array
 
 GAIN = 2.0**-34
@@ -30,8 +32,12 @@ def total(terms: Iterable[Array]) -> tuple[Array, Array]:
     return high, low
 
 
+def _sizes(a: Array) -> Array:
+    return np.asarray(np.maximum(a.max(axis=0), -a.min(axis=0)))
+
+
 def _exponents(a: Array) -> Array:
-    return np.asarray(np.frexp(np.maximum(a.max(axis=0), -a.min(axis=0)))[1])
+    return np.asarray(np.frexp(_sizes(a))[1])
 
 
 def _cut(a: Array, exponents: Array, bits: int) -> list[Array]:
@@ -49,12 +55,21 @@ def _cut(a: Array, exponents: Array, bits: int) -> list[Array]:
 class Sliced:
     """The matrix high + low, cut once for products from either side."""
 
-    def __init__(self, high: Array, low: Array | float) -> None:
-        self.bits = (52 - max(high.shape).bit_length()) // 2
-        self.exponents = _exponents(high)
-        self.slices = _cut(high, self.exponents, self.bits)
-        self.slices[-1] += low
-        self.used = np.any(self.slices[0], axis=0).reshape(-1, 1)
+    def __init__(self, high: Any, low: Any = None) -> None:
+        if sparse.is_sparse(high):
+            terms, sizes = int(np.diff(high.indptr).max()), np.zeros(high.shape[1])
+            np.maximum.at(sizes, high.indices, np.abs(high.data))
+        else:
+            terms, sizes = high.shape[1], _sizes(high)
+        self.bits = (52 - int(max(high.shape[0], terms)).bit_length()) // 2
+        self.exponents, self.used = np.frexp(sizes)[1], sizes[:, None] > 0
+        if sparse.is_sparse(high):
+            cuts = _cut(high.data, self.exponents[high.indices], self.bits)
+            self.slices = [sparse.like(high, cut) for cut in cuts]
+        else:
+            self.slices = _cut(high, self.exponents, self.bits)
+        if low is not None:
+            self.slices[-1] += low
 
     def times(self, columns: Array) -> list[Array]:
         """Terms that sum to matrix @ columns."""

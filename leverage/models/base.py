@@ -12,6 +12,7 @@ from leverage.data import checks
 from leverage.data.rows import Rows
 from leverage.linalg.arrays import Array, frozen
 from leverage.linalg.factors import Factor
+from leverage.linalg.sparse import is_sparse
 from leverage.models.losses import Loss, loss_for
 
 PICKLE_VERSION = 1
@@ -85,6 +86,8 @@ class Model(ABC):
     _origin: str | None = None  # what moved θ away from the trained one
     _estimator: dict[str, Any] | None = None  # the scikit-learn estimator's kind and settings
     _preprocessing: Any = None  # it takes the caller's rows to those that are stored
+
+    _takes_sparse = False  # a tape's `outputs` and `push` accept a CSR array
 
     def __post_init__(self) -> None:
         frozen(self._theta)
@@ -231,9 +234,15 @@ class Model(ABC):
 
     def _map(self, X: Any, function: Callable[[Array], Array]) -> Array:
         """A function of float64 rows, over new rows in batches."""
+        if checks.is_dask(X) and X.ndim == 2 and X.numblocks[1] == 1 < X.numblocks[0]:
+            return np.concatenate([self._map(part, function) for part in X.blocks])
         x, size = self._inputs(X), max(1, self._batch // 4)
-        parts = (x[start : start + size] for start in range(0, max(len(x), 1), size))
-        return np.concatenate([function(np.asarray(part, dtype=np.float64)) for part in parts])
+        if is_sparse(x) and self._takes_sparse:
+            return function(x.astype(np.float64, copy=False))
+        parts = (x[start : start + size] for start in range(0, max(x.shape[0], 1), size))
+        return np.concatenate(
+            [function(checks.array(part, "X").astype(np.float64, copy=False)) for part in parts]
+        )
 
     def _moved(self, theta: Array, rows: Rows, origin: str) -> Self:
         """The same function at other parameters, with the defaults for what came from training."""

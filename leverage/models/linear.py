@@ -30,6 +30,8 @@ class LinearTape(Tape):
 class Linear(Model):
     """f(θ, x) = x · coef + intercept."""
 
+    _takes_sparse = True
+
     @property
     def coef(self) -> Array:
         """As in scikit-learn: (features,) for a flat regression target, or (outputs, features)."""

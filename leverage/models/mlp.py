@@ -151,7 +151,7 @@ def mlp(
     """
     checks.same_index(X=X, y=y, sample_weight=sample_weight)
     x = checks.matrix(X, "X")
-    found, targets, flat = _targets(y, len(x), classes)
+    found, targets, flat = _targets(y, x.shape[0], classes)
     rows = Rows.checked(X, x, targets, sample_weight)
     sizes = [checks.count(size, "hidden") for size in (hidden if np.ndim(hidden) else [hidden])]
     network = Network(
@@ -160,7 +160,7 @@ def mlp(
     )
     check_size((32, network.size), "The training history", "Use smaller hidden layers.")
     start = MLP(
-        alpha=checks.penalty(alpha, lam, len(x)),
+        alpha=checks.penalty(alpha, lam, len(rows)),
         columns=checks.columns_of(X),
         classes=found,
         _rows=rows,

@@ -6,6 +6,7 @@ from math import nan
 from typing import Any, Self
 
 from leverage.data import checks
+from leverage.data.partitioned import Partitioned
 from leverage.data.rows import Rows
 from leverage.linalg import solvers
 from leverage.linalg.arrays import Array
@@ -79,6 +80,16 @@ class Ridge(Linear):
         return f"solver={self.solver!r}, exact to {self.error:.0e}"
 
 
+def regression_rows(X: Any, y: Any, sample_weight: Any) -> tuple[Rows, bool]:
+    """The caller's data as checked rows, and whether y is a flat vector."""
+    if checks.is_dask(X) and not X.shape[-1] > X.shape[0]:  # wide X has no small reduction
+        return Partitioned.of(X, y, sample_weight)
+    checks.same_index(X=X, y=y, sample_weight=sample_weight)
+    x = checks.matrix(X, "X")
+    targets, flat = checks.targets(y, x.shape[0])
+    return Rows.checked(X, x, targets, sample_weight), flat
+
+
 def ridge(
     X: Any,
     y: Any,
@@ -92,8 +103,8 @@ def ridge(
     """Minimise Σ wᵢ‖xᵢ·coef + intercept − yᵢ‖² + alpha‖coef‖², as scikit-learn's `Ridge` does.
 
     Args:
-        X: Shape (n, d), tall or wide. It is not copied. If it changes later, the model refuses
-            whatever needs a changed row.
+        X: Shape (n, d), tall or wide; dense, SciPy sparse or Dask. It is not copied. If it changes
+            later, the model refuses whatever needs a changed row.
         y: Shape (n,) or (n, outputs).
         alpha: The penalty on the summed loss, 1 by default. With 0 this is least squares, and
             where that has many solutions, the one with the least ‖coef‖.
@@ -109,13 +120,10 @@ def ridge(
     >>> model.coef.round(6), model.forget([3]).coef.round(6)
     (array([-0.071429]), array([1.]))
     """
-    checks.same_index(X=X, y=y, sample_weight=sample_weight)
-    x = checks.matrix(X, "X")
-    targets, flat = checks.targets(y, len(x))
-    alpha = checks.penalty(alpha, lam, len(x))
+    rows, flat = regression_rows(X, y, sample_weight)
+    alpha = checks.penalty(alpha, lam, len(rows))
     frame = Frame(int(checks.flag(intercept, "intercept")))
     checks.choice(solver, "solver", ("auto", *solvers.SOLVERS))
-    rows = Rows.checked(X, x, targets, sample_weight)
     with rows.unwatched():
         solution = solvers.fit(Problem(rows, alpha, frame), solver)
     return Ridge(alpha=alpha, columns=checks.columns_of(X), _flat=flat, **_fields(solution))

@@ -155,7 +155,7 @@ class Dual(ExactRoute):
             duals = np.hstack([maps[rows].T @ self.pushes[rows] for rows in ranks])
             steps, start = np.zeros((self.problem.size, duals.shape[1])), lead
             for block in self.problem.blocks():
-                rows = duals[start : start + len(block.x)]
+                rows = duals[start : start + len(block.y)]
                 steps += self.frame.transposed_times(block.x, rows)
                 start += len(rows)
             steps[:lead] = duals[:lead]

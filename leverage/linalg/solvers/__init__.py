@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from leverage.errors import PrecisionError
+from leverage.linalg.arrays import Array
 from leverage.linalg.problem import Block, Frame, Problem
 from leverage.linalg.solution import MAX_DEFECT, TOLERANCE, Solution
 from leverage.linalg.solvers import cholesky, dual, orthogonal, update
@@ -29,15 +30,20 @@ def _wide(problem: Problem) -> bool:
     return problem.rows.shape[1] > problem.rows.shape[0]
 
 
+def _largest(problem: Problem) -> Array:
+    return np.array([abs(block.weighted(block.x, 0.5)).max() for block in problem.blocks()])
+
+
 def _check_range(solution: Solution) -> None:
     """Refuse data so small that their products underflow, which no error estimate sees."""
-    problem, (y, weights) = solution.problem, solution.problem.rows.targets()
-    block = Block(y, y - problem.frame.y_shift, weights)
+    problem, sizes = solution.problem, {}
     columns = solution.scale[problem.frame.lead :]
-    sizes = {"y": np.abs(block.weighted(block.y, 0.5)).max(axis=0)}
+    if np.abs(solution.scale[:, None] * solution.theta).max(axis=0).min() < SMALLEST**0.5:
+        y, weights = problem.rows.targets()
+        block = Block(y, y - problem.frame.y_shift, weights)
+        sizes["y"] = np.abs(block.weighted(block.y, 0.5)).max(axis=0)
     if columns.max() < SMALLEST:
-        parts = (np.abs(part.weighted(part.x, 0.5)).max() for part in problem.blocks())
-        sizes["X"] = np.array([max(parts)])
+        sizes["X"] = problem.reduce(_largest, np.concatenate).max(keepdims=True)
     elif problem.alpha < SMALLEST**2:
         sizes["a column of X"] = columns
     for name, size in sizes.items():

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+import scipy.sparse
 
+from leverage.linalg import sparse
 from leverage.linalg.arrays import EPS, Array, check_size, gaussian, norms, rounding
 from leverage.linalg.compensated import GAIN, two_sum
 from leverage.linalg.factors import Factor, Triangular, cholesky
@@ -78,8 +80,8 @@ class Kernel(Factor):
         out, start = np.zeros((dual.shape[1], self.problem.rows.shape[1])), 0
         weighted = dual.T * self.root
         for block in self.problem.blocks(32 * CACHED):
-            out += weighted[:, start : start + len(block.x)] @ block.x
-            start += len(block.x)
+            out += weighted[:, start : start + len(block.y)] @ block.x
+            start += len(block.y)
         return out.T
 
     @property
@@ -168,17 +170,29 @@ def _solve(kernel: Kernel, scale: Array, condition: float) -> Solution:
     return solution
 
 
-def fit(problem: Problem) -> Solution:
-    (n, d), lead, shift = problem.rows.shape, problem.frame.lead, problem.frame.x_shift
-    check_size((n, n), "The kernel matrix", "For tall X, solver='auto' works in the features.")
-    weights = problem.rows.targets()[1]
-    mass = np.ones(n) if weights is None else weights
-    matrix, squares, start = np.zeros((n, n)), [np.full(lead, mass.sum())], 0
+def _products(problem: Problem, mass: Array) -> tuple[Array, Array]:
+    """XXᵀ, and the weighted squares of each column of the design."""
+    (n, d), shift = problem.rows.shape, problem.frame.x_shift
+    matrix, squares, start = np.zeros((n, n)), [np.full(problem.frame.lead, mass.sum())], 0
+    if problem.rows.sparse:
+        rows: list[sparse.Sparse] = [block.x for block in problem.blocks()]
+        columns = scipy.sparse.vstack(rows, format="csr").T.tocsr()
+        sparse.add_gram(matrix, columns)
+        return matrix, np.append(squares[0], columns.power(2) @ mass)
     for x in problem.rows.columns(max(d // 32, CACHED // n, 1)):
         centred = x if shift is None else x - shift[start : start + x.shape[1]]
         matrix += centred @ centred.T
         squares.append(np.einsum("i,ij,ij->j", mass, centred, centred))
         start += x.shape[1]
+    return matrix, np.concatenate(squares)
+
+
+def fit(problem: Problem) -> Solution:
+    (n, d), lead = problem.rows.shape, problem.frame.lead
+    check_size((n, n), "The kernel matrix", "For tall X, solver='auto' works in the features.")
+    weights = problem.rows.targets()[1]
+    mass = np.ones(n) if weights is None else weights
+    matrix, squares = _products(problem, mass)
     # Centring makes the kernel nearly singular along the ones, where the dual has no part.
     lift, root = lead * float(mass @ matrix.diagonal() / mass.sum() / n), np.sqrt(mass)
     matrix += lift
@@ -190,7 +204,7 @@ def fit(problem: Problem) -> Solution:
     condition = float(norms(inverse.whiten(gaussian(PROBES, n) * kernel.reach.T).ravel()) ** 2)
     if not rounding(d) * condition / PROBES <= MAX_DEFECT or kernel.reach.min() < 1e-140:
         raise np.linalg.LinAlgError("too ill-conditioned for the dual form")
-    return _solve(kernel, np.sqrt(np.concatenate(squares)), condition / PROBES)
+    return _solve(kernel, np.sqrt(squares), condition / PROBES)
 
 
 def update(deletion: Deletion) -> Solution:

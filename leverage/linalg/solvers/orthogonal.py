@@ -2,10 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from leverage.linalg.arrays import Array, check_size, norms
+from leverage.linalg.design import RowSource
 from leverage.linalg.factors import Factor, Triangular, triangle
 from leverage.linalg.gram import Gram
 from leverage.linalg.problem import CACHED, Problem
@@ -46,12 +48,16 @@ def _raw_norms(problem: Problem, upper: Array) -> Array:
     return np.asarray(raw if shift is None else np.hypot(raw, upper[0, 0] * shift))
 
 
+def _row_sizes(units: Array, rows: RowSource) -> Array:
+    blocks = rows.blocks(max(CACHED // len(units), 1))
+    return np.concatenate([np.abs(block.x / units).max(axis=1) for block in blocks])
+
+
 def _row_space(problem: Problem, upper: Array) -> RowSpace:
     """Weights do not change a span, so a few huge rows are scaled down to let the others show."""
-    (n, d), p, lead = problem.rows.shape, problem.size, problem.frame.lead
+    n, p, lead = problem.rows.shape[0], problem.size, problem.frame.lead
     raw, weights = _raw_norms(problem, upper), problem.rows.targets()[1]
-    units, blocks = np.where(raw > 0, raw, np.inf), problem.rows.blocks(max(CACHED // d, 1))
-    sizes = np.concatenate([np.abs(block.x / units).max(axis=1) for block in blocks])
+    sizes = problem.rows.reduce(partial(_row_sizes, np.where(raw > 0, raw, np.inf)), np.concatenate)
     held = np.ones(n, dtype=bool) if weights is None else weights > 0
     if sizes[held].any():
         even = np.maximum(sizes / np.quantile(sizes[held & (sizes > 0)], 0.4, method="lower"), 1.0)

@@ -1,0 +1,62 @@
+"""What a pass over rows needs from a sparse block, in time proportional to its non-zeros."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import scipy.sparse
+
+from leverage.linalg.arrays import Array
+
+Sparse: TypeAlias = Any
+"""A `scipy.sparse.csr_array` with no entry stored twice."""
+
+TERMS = 4096
+"""The rows in one sparse product. It sums in sequence, so more would add rounding."""
+
+
+def is_sparse(x: Any) -> bool:
+    return not isinstance(x, np.ndarray) and scipy.sparse.issparse(x)
+
+
+def like(x: Sparse, data: Array) -> Sparse:
+    """The pattern of x with other entries."""
+    return scipy.sparse.csr_array((data, x.indices, x.indptr), shape=x.shape)
+
+
+def scaled(x: Sparse, factors: Array) -> Sparse:
+    """Each row times its factor."""
+    return like(x, x.data * np.repeat(factors, np.diff(x.indptr)))
+
+
+def scattered(values: Array, columns: Array, d: int) -> Sparse:
+    """A matrix of d columns that has `values` in these, and is empty elsewhere."""
+    k, width = values.shape
+    parts = values.ravel(), np.tile(columns, k), width * np.arange(k + 1)
+    return scipy.sparse.csr_array(parts, shape=(k, d))
+
+
+def shifted(x: Sparse, shift: Array) -> Sparse:
+    """x − shift. A median is 0 in all but the mostly filled columns, so this stays sparse."""
+    (k, d), columns = x.shape, np.flatnonzero(shift)
+    return x - scattered(np.tile(shift[columns], (k, 1)), columns, d)
+
+
+def led(x: Sparse, value: float) -> Sparse:
+    """x behind a constant first column."""
+    first = scipy.sparse.csr_array(np.full((x.shape[0], 1), value))
+    return scipy.sparse.hstack([first, x], format="csr")
+
+
+def add_gram(out: Array, x: Sparse) -> None:
+    """out += xᵀx. BLAS is quicker for a row that is over a twentieth full."""
+    d = x.shape[1]
+    full = np.diff(x.indptr) > d / 20
+    light, heavy = (x[~full], x[full]) if full.any() else (x, x[:0])
+    for start in range(0, light.shape[0], TERMS):
+        part = light[start : start + TERMS]
+        product = (part.T @ part).tocoo(copy=False)
+        out[product.col, product.row] += product.data
+    height = max(min(d, 1024), 2**18 // d)
+    for start in range(0, heavy.shape[0], height):
+        part = heavy[start : start + height].toarray()
+        out += part.T @ part
