@@ -22,11 +22,13 @@ def _apparent_alpha(model: Model, theta: Array, leftover: Array) -> float:
     unused weights have decayed, but then the gradient of the loss alone does not lie along θ.
     """
     pull = model._penalise(theta)
-    if not pull.any():
+    if (count := np.count_nonzero(pull)) < 2:
         return model.alpha
     excess = float(np.vdot(leftover, pull) / np.vdot(pull, pull))
     across = np.linalg.norm(leftover - excess * pull) / np.linalg.norm(pull)
-    aligned = 3 * across < min(abs(excess), max(abs(1 - excess), 3e-3)) and excess < 1.001
+    # Among few parameters, only a very small angle is unlikely to come about by chance.
+    angle = min(1 / 3, 1e-6 ** (1 / (count - 1)))
+    aligned = across < angle * min(abs(excess), max(abs(1 - excess), 3e-3)) and excess < 1.001
     return model.alpha * max(1 - excess, 0.0) if aligned else model.alpha
 
 

@@ -240,6 +240,14 @@ def test_the_reference_is_the_one_passed_in_and_must_match():
             lv.split(model, FORGET, retrained=other)
 
 
+def test_a_gradient_that_lies_along_few_parameters_by_chance_shows_no_penalty():
+    X, y = data(classify=False, d=1, c=1)
+    model, rng = lv.mlp(X, y, hidden=(), lam=0.01), np.random.default_rng(0)
+    for theta in rng.normal(0, 0.3, (200, 2)):
+        given = model._moved(theta, model._rows, "shaken")
+        assert lv.split(model, FORGET, retrained=given).retrained is given
+
+
 def test_rows_in_many_batches_give_the_same_gap(monkeypatch):
     def gap():
         with route(dense=False):
