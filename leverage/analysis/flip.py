@@ -188,9 +188,9 @@ def _target(model: Linear, coef: Any, at: Any, output: Any) -> tuple[str, Array]
             named = checks.index_of(at) is not None
             at = at.to_frame().T if named else checks.numeric(at, "at")[None]
         x = model._inputs(checks.matrix(at, "at") if checks.columns_of(at) is None else at)
-        if len(x) != 1:
-            raise ValueError(f"at must be one row of inputs, got {len(x)}.")
-        name, row = "the output", Frame(lead).design(x)[0]
+        if x.shape[0] != 1:
+            raise ValueError(f"at must be one row of inputs, got {x.shape[0]}.")
+        name, row = "the output", Frame(lead).design(checks.array(x, "at"))[0]
     if output is not None or c == 1:
         place = _place(
             output or 0 if c == 1 else output, "output", None if c == 1 else model._labels, c

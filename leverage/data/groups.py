@@ -142,6 +142,11 @@ class Groups:
     def _starts(self) -> Array:
         return np.asarray(np.cumsum(self.sizes) - self.sizes)
 
+    @property
+    def ends(self) -> tuple[Array, Array]:
+        """The ranks of each group's first and last row."""
+        return self._order[self._starts], self._order[self._starts + self.sizes - 1]
+
     def ranks(self, group: int) -> Array:
         """Where the rows of one group stand."""
         return self._order[self._starts[group] :][: self.sizes[group]]

@@ -147,20 +147,26 @@ class DaskStore(Store):
                 start += count
         return jobs
 
-    def run(
-        self, jobs: dict[int, Job], function: Callable[[Rows], T], combine: Callable[[list[T]], T]
-    ) -> T:
-        """Combine the function's values on the workers, in order."""
+    def tasks(self, jobs: dict[int, Job], functions: dict[int, Any]) -> list[Any]:
+        """The delayed value of each of these partitions' own function, with its notes."""
         delayed = require("dask", "dask").delayed
         # Unoptimised, the three keep their keys, so that a y made from X does not read X again.
         x, y, w = (
             [None] * len(self.edges) if a is None else a.to_delayed(optimize_graph=False).ravel()
             for a in (self.x, self.y, self.w)
         )
-        held, work, merge = delayed(function, traverse=False), delayed(_work), delayed(_merge)
-        tasks = [
-            work(held, delayed(job, traverse=False), x[k], y[k], w[k]) for k, job in jobs.items()
+        work, held = delayed(_work), partial(delayed, traverse=False)
+        return [
+            work(function, held(jobs[k]), x[k], y[k], w[k]) for k, function in functions.items()
         ]
+
+    def run(
+        self, jobs: dict[int, Job], function: Callable[[Rows], T], combine: Callable[[list[T]], T]
+    ) -> T:
+        """Combine the function's values on the workers, in order."""
+        delayed = require("dask", "dask").delayed
+        tasks = self.tasks(jobs, dict.fromkeys(jobs, delayed(function, traverse=False)))
+        merge = delayed(_merge)
         while len(tasks) > 1:
             tasks = [merge(combine, *tasks[k : k + FAN]) for k in range(0, len(tasks), FAN)]
         value: T

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+import leverage as lv
 from tests.ridge.oracles import FLOOR
 
 
@@ -95,3 +96,52 @@ def path_excess(case, labels, alpha, error):
             lost = 100 * np.abs(residuals(order) - truth)
             limit = max(limit, np.nan_to_num((2 * np.abs(truth) + lost) @ lost, nan=np.inf))
     return _over(miss, limit)
+
+
+def fit(case, form):
+    """With X in another form, such as a sparse one."""
+    options = {"intercept": case.intercept, "sample_weight": case.weights}
+    return lv.ridge(form(case.X), case.y, case.alpha, **options)
+
+
+def check(case, labels, groups=None, form=np.asarray):
+    """The groups of the forget rows and of the highest leverage, and the last one."""
+    single = labels is None
+    out = lv.leave_out(fit(case, form), labels)
+    labels = np.arange(len(case.X)) if single else labels
+    first = np.searchsorted(out.ids, labels[case.rows[0]])
+    for group in groups or {first, (out.hat / out.sizes).argmax(), len(out.ids) - 1}:
+        assert group_excess(case, out, labels, group) <= 1
+    return out
+
+
+def check_path(case, alphas, labels, form=np.asarray):
+    options = {"intercept": case.intercept, "sample_weight": case.weights}
+    path = lv.ridge_path(form(case.X), case.y, alphas, labels, **options)
+    labels = np.arange(len(case.X)) if labels is None else labels
+    for alpha, error in zip(alphas, path.errors, strict=True):
+        assert path_excess(case, labels, alpha, error) <= 1
+
+
+def effects(rng, coding):
+    """X with a fixed effect for each of 12 groups, and their labels."""
+    labels = rng.permutation(np.arange(90) % 12)
+    ones, other = np.eye(12)[labels], rng.standard_normal((90, 3))
+    columns = {
+        "every level": ones,
+        "a reference level": ones[:, 1:],
+        "sum to zero": ones[:, 1:] - ones[:, :1],
+        "own slopes": np.hstack([ones, ones * (50 + 10 * rng.standard_normal((90, 1)))]),
+        "a group-level column": np.hstack([ones, rng.integers(9, size=12)[labels, None]]),
+    }
+    return np.hstack([columns[coding], other]), labels
+
+
+def assert_same(out, truth, rtol=1e-9):
+    """Every quantity of two leave-outs agrees."""
+    names = ["outputs", "hat", "coef_change", "intercept_change", "cooks_distance"]
+    names += ["jackknife_covariance", *["studentized", "dfbetas"] * (not truth.grouped)]
+    for name in names:
+        value = getattr(truth, name)
+        size = np.abs(np.nan_to_num(value)).max()
+        np.testing.assert_allclose(getattr(out, name), value, 0, rtol * size, err_msg=name)

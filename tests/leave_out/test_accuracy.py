@@ -9,20 +9,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import leverage as lv
-from tests.leave_out.standard import group_excess, grouping, weighty
+from tests.leave_out.standard import check, effects, group_excess, grouping, weighty
 from tests.ridge.oracles import FLOOR, relative
 from tests.ridge.problems import TWISTS, Case, around, hard, hard_cases, spectra
-
-
-def check(case, labels, groups=None):
-    """The groups of the forget rows and of the highest leverage, and the last one."""
-    single = labels is None
-    out = lv.leave_out(case.fit(), labels)
-    labels = np.arange(len(case.X)) if single else labels
-    first = np.searchsorted(out.ids, labels[case.rows[0]])
-    for group in groups or {first, (out.hat / out.sizes).argmax(), len(out.ids) - 1}:
-        assert group_excess(case, out, labels, group) <= 1
-    return out
 
 
 @given(hard_cases() | spectra())
@@ -78,19 +67,6 @@ def test_rare_cases(seed, design, twist):
     check(case, labels, range(len(case.X) if labels is None else len(set(labels))))
 
 
-def _effects(rng, coding):
-    labels = rng.permutation(np.arange(90) % 12)
-    ones, other = np.eye(12)[labels], rng.standard_normal((90, 3))
-    columns = {
-        "every level": ones,
-        "a reference level": ones[:, 1:],
-        "sum to zero": ones[:, 1:] - ones[:, :1],
-        "own slopes": np.hstack([ones, ones * (50 + 10 * rng.standard_normal((90, 1)))]),
-        "a group-level column": np.hstack([ones, rng.integers(9, size=12)[labels, None]]),
-    }
-    return np.hstack([columns[coding], other]), labels
-
-
 @pytest.mark.parametrize("alpha", [0.0, 1e-13, 1e-8, 1e-3])
 @pytest.mark.parametrize(
     "coding",
@@ -98,7 +74,7 @@ def _effects(rng, coding):
 )
 def test_a_fixed_effect_for_every_group_needs_no_refits(coding, alpha, deletions):
     rng = np.random.default_rng(0)
-    X, labels = _effects(rng, coding)
+    X, labels = effects(rng, coding)
     check(around(rng, X, outputs=2, alpha=alpha, weights=rng.uniform(0.5, 2, 90)), labels, [0, 7])
     assert not deletions
 

@@ -9,16 +9,8 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import RidgeCV
 
 import leverage as lv
-from tests.leave_out.standard import grouping, path_excess, weighty
+from tests.leave_out.standard import check_path, grouping, weighty
 from tests.ridge.problems import TWISTS, around, hard_cases, spectra
-
-
-def check(case, alphas, labels):
-    options = {"intercept": case.intercept, "sample_weight": case.weights}
-    path = lv.ridge_path(case.X, case.y, alphas, labels, **options)
-    labels = np.arange(len(case.X)) if labels is None else labels
-    for alpha, error in zip(alphas, path.errors, strict=True):
-        assert path_excess(case, labels, alpha, error) <= 1
 
 
 @settings(max_examples=settings().max_examples // 2)
@@ -27,7 +19,7 @@ def test_statement_6_over_many_penalties(case, seed):
     labels = grouping(case, np.random.default_rng(seed))
     assume(weighty(case, labels))
     typical = case.alpha or 1e-6 * np.mean(case.X**2)
-    check(case, [1e4 * typical, case.alpha, 1e8 * typical], labels)
+    check_path(case, [1e4 * typical, case.alpha, 1e8 * typical], labels)
 
 
 @pytest.mark.parametrize("twist", ["huge row", "placeholder", "huge target", "category"])
@@ -35,7 +27,7 @@ def test_statement_6_over_many_penalties(case, seed):
 def test_a_row_that_breaks_the_shortcut(shape, twist):
     rng = np.random.default_rng(0)
     case = TWISTS[twist](rng, around(rng, rng.standard_normal(shape), m=1))
-    check(case, [0.0, 1e-9, 1e-3, 10.0], None)
+    check_path(case, [0.0, 1e-9, 1e-3, 10.0], None)
 
 
 @pytest.mark.parametrize("size", [None, 3, 9])
@@ -45,7 +37,7 @@ def test_ordinary_rows_take_one_decomposition(shape, size, monkeypatch):
     monkeypatch.setattr("leverage.analysis.held_out.penalties.BLOCK", 48)
     rng, (n, _) = np.random.default_rng(0), shape
     case = around(rng, rng.normal(2, 1, shape), outputs=2, weights=rng.uniform(0.5, 2, n))
-    check(case, [1e3, 0.0, 1e-3, 1.0], size and np.arange(n) // size)
+    check_path(case, [1e3, 0.0, 1e-3, 1.0], size and np.arange(n) // size)
 
 
 def test_equal_to_scikit_learn():

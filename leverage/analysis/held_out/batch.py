@@ -7,8 +7,29 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
+from leverage.data.rows import Rows
+from leverage.data.stores import SparseStore
 from leverage.linalg.arrays import Array
 from leverage.linalg.problem import Block, Frame
+
+THIN = 1 / 16
+"""The share of entries up to which a sparse product beats a dense one."""
+
+
+def fetch(rows: Rows, ranks: Array) -> Block:
+    """`rows.take`, which leaves sparse rows sparse."""
+    store = rows.store
+    return (store.compressed if isinstance(store, SparseStore) else store.read)(
+        rows.slots_at(ranks)
+    )
+
+
+class Layout(NamedTuple):
+    """A batch has about `height` rows, and a group of up to `width` rows is read in one piece."""
+
+    frame: Frame
+    height: int
+    width: int
 
 
 class Stack(NamedTuple):
@@ -36,13 +57,23 @@ class Stack(NamedTuple):
     def sparse(self) -> bool:
         return not isinstance(self.flat, np.ndarray)
 
+    @property
+    def thin(self) -> bool:
+        """Whether a product with a large matrix is quicker as a sparse one."""
+        return self.sparse and self.flat.nnz < THIN * self.ranks.size * self.flat.shape[1]
+
+    @property
+    def dense(self) -> Array:
+        """`flat` as an array."""
+        return np.asarray(self.flat.toarray() if self.sparse else self.flat)
+
     def stacked(self, rows: Array) -> Array:
         """A matrix with a row for each row of `flat`, as (k, m, columns)."""
         return rows.reshape(*self.ranks.shape, rows.shape[1])
 
     def times(self, columns: Array) -> Array:
         """(k, m, q), the product with the same (p, q) for all groups."""
-        return self.stacked(self.flat @ columns)
+        return self.stacked((self.flat if self.thin else self.dense) @ columns)
 
     def apart(self) -> Any:
         """(k·m, k·p), sparse rows with each group in columns of its own."""
@@ -67,7 +98,7 @@ class Stack(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """k groups of m rows, read at once unless m is over `width`.
+    """k groups of m rows, read at once unless m is over the layout's width.
 
     Attributes:
         which: (k,), their numbers.
@@ -78,8 +109,7 @@ class Batch:
     which: Array
     ranks: Array
     take: Callable[[Array], Block]
-    frame: Frame
-    width: int
+    layout: Layout
 
     @property
     def size(self) -> int:
@@ -87,9 +117,10 @@ class Batch:
         return int(self.ranks.shape[1])
 
     def stacks(self) -> Iterator[Stack]:
-        for start in range(0, self.size, self.width):
-            part = self.ranks[:, start : start + self.width]
-            yield Stack.of(part, self.take(part.ravel()), self.frame)
+        frame, _, width = self.layout
+        for start in range(0, self.size, width):
+            part = self.ranks[:, start : start + width]
+            yield Stack.of(part, self.take(part.ravel()), frame)
 
     def total(self, terms: Callable[..., tuple[Array, ...]], *given: Array) -> tuple[Array, ...]:
         """The sums of terms(stack, *given). All these arrays have the groups as first axis."""

@@ -18,6 +18,7 @@ from leverage.linalg.arrays import EPS, Array, norms, rounding
 from leverage.linalg.factors import Triangular, cholesky, triangle
 from leverage.linalg.problem import Problem
 from leverage.linalg.solution import TOLERANCE, Solution
+from leverage.linalg.solvers.dual import _products
 from leverage.linalg.stacks import inverted
 from leverage.models.ridge import Ridge
 
@@ -66,7 +67,7 @@ class RowInverse:
             stacked = np.concatenate([upper, size * ones.T, problem.alpha**0.5 * np.eye(n)])
             factor = Triangular.of(triangle(stacked))
         else:
-            kernel = np.asarray(sum(x @ x.T for x in _columns(problem)))
+            kernel = root * _products(problem, root[:, 0] ** 2)[0] * root.T
             kernel += kernel.trace() / (n * np.square(root).sum()) * (ones @ ones.T)
             factor = cholesky(kernel, problem.alpha)
         white = factor.whiten(np.eye(n))

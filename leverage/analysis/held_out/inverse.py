@@ -16,9 +16,6 @@ from leverage.linalg.arrays import Array
 from leverage.linalg.factors import Factor, Triangular
 from leverage.linalg.stacks import outer
 
-THIN = 1 / 16
-"""The share of entries up to which a sparse product beats a dense one."""
-
 
 def _local(stack: Stack) -> tuple[Array, Array] | None:
     """Sparse rows in the s columns of their group, (k, m, s), and those columns, (k, s).
@@ -68,19 +65,15 @@ class Inverse:
         upper = lapack.dpotri(self.factor.upper.T, lower=1)[0].T
         return np.asarray(upper + np.triu(upper, 1).T)
 
-    def _written(self, stack: Stack) -> bool:
-        return stack.sparse and self.plain and stack.flat.nnz < THIN * stack.ranks.size * self.p
-
     def white(self, stack: Stack) -> Array:
         """(k, m, rank), AW."""
-        if self._written(stack):
+        if self.plain and stack.thin:
             return stack.times(self._root)
-        rows = stack.flat.toarray() if stack.sparse else stack.flat
-        return stack.stacked(self.factor.whiten(rows))
+        return stack.stacked(self.factor.whiten(stack.dense))
 
     def kernel(self, stack: Stack) -> tuple[Array, Array]:
         """(k, m, m), AH⁻¹Aᵀ; and (k, m), the size of the terms that sum to its diagonal."""
-        if self._written(stack) and (local := _local(stack)):
+        if self.plain and stack.thin and (local := _local(stack)):
             rows, support = local
             block = self._matrix[support[:, :, None], support[:, None]]
             terms = np.einsum("kms,kms,kss->km", rows, rows, block)
@@ -91,7 +84,7 @@ class Inverse:
     def solved(self, stack: Stack, force: Array) -> Array:
         """(k, p, c), H⁻¹Aᵀ force for each group."""
         k, m, c = force.shape
-        if not self._written(stack):
+        if not (self.plain and stack.thin):
             return self.solve(stack.pulled(force))
         # Row (group, output) of `mix` weights the rows of that group.
         members = np.arange(k * m).reshape(k, 1, m).repeat(c, axis=1).ravel()

@@ -1,6 +1,6 @@
 """One pass over the rows for many models, each of which ignores a group of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,6 +8,12 @@ import numpy as np
 from leverage.linalg import compensated
 from leverage.linalg.arrays import Array
 from leverage.linalg.problem import CACHED, Block, Problem
+
+
+def _added(parts: list[tuple[Array, ...]]) -> tuple[Array, ...]:
+    highs, lows, plain = zip(*parts, strict=True)
+    high, error = compensated.total(highs)
+    return high, error + sum(lows), sum(plain)
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,11 +24,18 @@ class Masked:
     codes: Array
     owners: Array
 
+    def _summed(self, function: Callable[["Masked"], tuple[Array, ...]]) -> tuple[Array, ...]:
+        """Over the partitions: a sum in two parts, high and low, and a plain one."""
+        codes, owners = self.codes, self.owners
+        return self.problem.reduce(lambda part: function(Masked(part, codes, owners)), _added)
+
     def _blocks(self) -> Iterator[tuple[Block, Array]]:
-        """Rows, with their weight for each column."""
-        start, width = 0, max(self.problem.size, len(self.owners))
-        for block in self.problem.rows.blocks(max(2 * CACHED // width, 128)):
-            stop = start + len(block.x)
+        """Rows in memory, with their weight for each column."""
+        rows, start = self.problem.rows, self.problem.rows.start
+        width = max(0 if rows.sparse else self.problem.size, len(self.owners))
+        height = min(max(2 * CACHED // width, 128), 4096)
+        for block in rows.compressed(height) if rows.sparse else rows.blocks(height):
+            stop = start + len(block.y)
             yield block, block.weighted(self.codes[start:stop, None] != self.owners)
             start = stop
 
@@ -31,13 +44,17 @@ class Masked:
 
         Column k fits output `outputs[k]`. With None it fits zero, so these are −Hθ and θᵀHθ.
         """
+        high, low, squares = self._summed(lambda part: part._descent(theta, outputs, precise))
+        penalty = self.problem.penalty[:, None] * theta
+        return (high - penalty) + low, squares + np.einsum("pk,pk->k", penalty, theta)
+
+    def _descent(self, theta: Array, outputs: Array | None, precise: bool) -> tuple[Array, ...]:
         frame = self.problem.frame
         shift: Array | float = 0.0
         if outputs is not None and frame.lead:
             shift = np.asarray(frame.y_shift)[outputs]
         problem = replace(self.problem, frame=replace(frame, y_shift=shift))
-        high, low = -problem.penalty[:, None] * theta, np.zeros(())
-        objective = -np.einsum("pk,pk->k", high, theta)
+        high, low, squares = np.zeros(theta.shape), np.zeros(()), np.zeros(())
         for block, weights in self._blocks():
             y = np.zeros((1, 1)) if outputs is None else block.y[:, outputs]
             if precise:
@@ -49,14 +66,18 @@ class Masked:
                 x = frame.centre(block.x)
                 residual = y - shift - frame.times(x, theta)
                 high += frame.transposed_times(x, weights * residual)
-            objective += np.einsum("ik,ik->k", weights * residual, residual)
-        return high + low, objective
+            squares = squares + np.einsum("ik,ik->k", weights * residual, residual)
+        return high, low, squares
 
     def cancellation(self, theta: Array) -> Array:
         """(K,), the norm of the outputs over that of the terms which sum to them; 0 for 0 / 0."""
+        sums, _, terms = self._summed(lambda part: part._cancellation(theta))
+        return np.asarray(np.sqrt(sums / np.where(terms > 0, terms, 1.0)))
+
+    def _cancellation(self, theta: Array) -> tuple[Array, ...]:
         frame, sums, terms = self.problem.frame, np.zeros(()), np.zeros(())
         for block, weights in self._blocks():
             x = frame.centre(block.x)
             sums = sums + np.einsum("ik,ik->k", weights, frame.times(x, theta) ** 2)
             terms = terms + np.einsum("ik,ik->k", weights, frame.times(x**2, theta**2))
-        return np.asarray(np.sqrt(sums / np.where(terms > 0, terms, 1.0)))
+        return sums, np.zeros(()), terms

@@ -6,11 +6,12 @@ With Z the whitened Jacobian of a group, R = √w SᵀZ and b = Zᵀwδ, the whi
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from leverage.analysis.held_out.base import BLOCK, Route
+from leverage.analysis.held_out.batch import Batch, Layout, Stack, fetch
 from leverage.data.groups import Groups
 from leverage.linalg.arrays import Array, check_size, norms
 from leverage.linalg.factors import Factor, Triangular, cholesky, triangle
@@ -54,14 +55,15 @@ class OneStep(Route):
         self.at = Linearised(Batches(model, self.rows), model._theta)
         self.factor = model._inverse() or _factor(self.at)
         self.rank = self.factor.whiten(np.zeros((1, model._theta.size))).shape[1]
-        self.height = max(4 * BLOCK // (self.rank * model._width), 1)
         self.outputs = self.at.outputs.copy()
         self.hat, slack = np.empty((2, len(groups)))
         self.distance = np.empty((len(groups), 1))
-        for which, ranks in groups.batches(self.height):
-            steps, slack[which], self.hat[which], moved = self._steps(ranks)
-            self.distance[which, 0] = norms(steps.T) ** 2
-            self.outputs[ranks] += self._moved(ranks, steps) if moved is None else moved
+        for batch in self._batches():
+            steps, slack[batch.which], self.hat[batch.which], moved = self._steps(batch)
+            self.distance[batch.which, 0] = norms(steps.T) ** 2
+            if moved is None:
+                moved = batch.joined(Stack.own, self._unwhitened(steps))
+            self.outputs[batch.ranks] += moved
         for group in np.flatnonzero(chosen | (slack < SLACK) | self._sole).tolist():
             self._refit(group)
 
@@ -74,22 +76,33 @@ class OneStep(Route):
             out[holders[0]] |= (holders == holders[0]).all()
         return out
 
-    def _pieces(self, ranks: Array) -> Iterator[tuple[Array, Array]]:
-        """Ranks (k, m) and their inputs: at once, unless one group is larger than a block."""
-        width = max(self.height, self.rank // self.model._width)
-        for start in range(0, ranks.shape[1], width):
-            part = ranks[:, start : start + width]
-            yield part, self.rows.take(part.ravel()).x
+    def _batches(self) -> Iterator[Batch]:
+        height = max(4 * BLOCK // (self.rank * self.model._width), 1)
+        layout = Layout(
+            Frame(self.model._lead), height, max(height, self.rank // self.model._width)
+        )
+        for which, ranks in self.groups.batches(height):
+            yield Batch(which, ranks, partial(fetch, self.rows), layout)
 
-    def _steps(self, ranks: Array) -> tuple[Array, Array, Array, Array | None]:
+    @cached_property
+    def _root(self) -> Array:
+        """(p, c·r), the factor written out."""
+        return self.factor.unwhiten(np.eye(self.rank)).reshape(len(self.model._theta), -1)
+
+    def _white(self, stack: Stack) -> Array:
+        """(k·m, c, r), the whitened Jacobian."""
+        c = self.model._width
+        if stack.thin:
+            return stack.times(self._root).reshape(-1, c, self.rank)
+        return self.factor.whiten(np.kron(stack.dense, np.eye(c))).reshape(-1, c, self.rank)
+
+    def _steps(self, batch: Batch) -> tuple[Array, Array, Array, Array | None]:
         """The whitened steps (k, r), slacks, hat values, and the outputs' moves if at hand."""
-        model, (k, m) = self.model, ranks.shape
+        model, (k, m) = self.model, batch.ranks.shape
         hat = force = np.zeros(())
-        for part, x in self._pieces(ranks):
-            rows, jacobian = part.ravel(), model._tape(model._theta, x).jacobian()
-            white = self.factor.whiten(jacobian.reshape(-1, model._theta.size))
-            weights = self.weights[rows, None]
-            root = model._loss.root(self.at.outputs[rows], white.reshape(len(rows), -1, self.rank))
+        for stack in batch.stacks():
+            rows, white = stack.ranks.ravel(), self._white(stack)
+            weights, root = self.weights[rows, None], model._loss.root(self.at.outputs[rows], white)
             root = (np.sqrt(weights)[..., None] * root).reshape(k, -1, self.rank)
             white = white.reshape(k, -1, self.rank)
             force = force + white.mT @ (weights * self.at.delta[rows]).reshape(k, -1, 1)
@@ -105,11 +118,6 @@ class OneStep(Route):
 
     def _unwhitened(self, steps: Array) -> Array:
         return self.factor.unwhiten(steps.T).T.reshape(len(steps), *self.model._theta.shape)
-
-    def _moved(self, ranks: Array, steps: Array) -> Array:
-        thetas, frame = self._unwhitened(steps), Frame(self.model._lead)
-        designs = (frame.design(x).reshape(*part.shape, -1) for part, x in self._pieces(ranks))
-        return np.concatenate([design @ thetas for design in designs], axis=1)
 
     def _refit(self, group: int) -> None:
         model, ranks = self.model, self.groups.ranks(group)
@@ -131,8 +139,8 @@ class OneStep(Route):
         )
 
     def _changes(self) -> Iterator[tuple[Array, Array]]:
-        for which, ranks in self.groups.batches(self.height):
-            yield which, -self._unwhitened(self._steps(ranks)[0])
+        for batch in self._batches():
+            yield batch.which, -self._unwhitened(self._steps(batch)[0])
 
     def studentized(self) -> Array:
         """(n,), √(2wℓ + wδᵀΔz) for the move Δz of the row's own logits."""

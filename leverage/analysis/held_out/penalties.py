@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from leverage.analysis.held_out.base import BLOCK
-from leverage.analysis.held_out.batch import Batch, Stack
+from leverage.analysis.held_out.batch import Batch, Layout, Stack
 from leverage.analysis.held_out.dual import RowInverse
 from leverage.analysis.held_out.reader import Reader
 from leverage.data.groups import Groups
@@ -109,7 +109,7 @@ class Tall:
         """(A,), Σ w e² of the held-out residuals; NaN where it may be inaccurate."""
         problem = self.solution.problem
         height = max(BLOCK // max(problem.size, self.steps[0].size), min(self.rank, 256))
-        reader = Reader(self.rows, groups, problem.frame, height, max(height, self.rank))
+        reader = Reader(self.rows, groups, Layout(problem.frame, height, max(height, self.rank)))
         work = Diagonalised(self.basis, self.damping, self.solution.theta, self.steps, self.thetas)
         total, plain, inflated, leveraged = reader.total(work)
         drift, defect, refit = self._noise(np.sqrt(total))

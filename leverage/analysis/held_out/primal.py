@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from leverage.analysis.held_out.base import BLOCK
-from leverage.analysis.held_out.batch import Batch, Stack
+from leverage.analysis.held_out.batch import Batch, Layout, Stack
 from leverage.analysis.held_out.exact import ExactRoute
 from leverage.analysis.held_out.inverse import Inverse
 from leverage.analysis.held_out.reader import Reader
@@ -66,13 +66,13 @@ def _solved(inverse: Inverse, force: Array, batch: Batch) -> Array:
 
 def _change(inverse: Inverse, force: Array, batch: Batch) -> Array:
     steps = _solved(inverse, force, batch)
-    if batch.frame.x_shift is not None:
-        steps[:, 0] -= batch.frame.x_shift @ steps[:, 1:]
+    if batch.layout.frame.x_shift is not None:
+        steps[:, 0] -= batch.layout.frame.x_shift @ steps[:, 1:]
     return steps
 
 
 def _coef_squares(inverse: Inverse, force: Array, batch: Batch) -> Array:
-    return norms(_solved(inverse, force, batch)[:, batch.frame.lead :, 0].T) ** 2
+    return norms(_solved(inverse, force, batch)[:, batch.layout.frame.lead :, 0].T) ** 2
 
 
 class Primal(ExactRoute):
@@ -89,9 +89,9 @@ class Primal(ExactRoute):
         self.factor, c, p = solution.factor, model._width, self.problem.size
         self.inverse = Inverse(self.factor, p, not solution.orthogonal)
         self.probes = solution.probes[:, : 2 * PROBES]  # no row sees noise in a null space
-        self.height = max(BLOCK // p, min(p, 256))
+        self.height = max(BLOCK // p, min(p, 1024 if self.rows.sparse else 256))
         width = max(self.height, self.inverse.rank)
-        self.reader = Reader(self.rows, groups, self.frame, self.height, width)
+        self.reader = Reader(self.rows, groups, Layout(self.frame, self.height, width))
         shortcut = Shortcut(self.inverse, np.concatenate([solution.theta, self.probes], axis=1))
         by_row, by_group = np.empty((model.n, 2 * (c + PROBES))), np.empty((3, len(groups)))
         for which, ranks, values in self.reader.each(shortcut):

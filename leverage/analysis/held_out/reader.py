@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
 
-from leverage.analysis.held_out.batch import Batch
+from leverage.analysis.held_out.batch import Batch, Layout, fetch
+from leverage.analysis.held_out.remote import Plan
 from leverage.data.groups import Groups
+from leverage.data.partitioned import Partitioned
 from leverage.data.rows import Rows
 from leverage.linalg.arrays import Array
-from leverage.linalg.problem import Frame
 
 T = TypeVar("T")
 
@@ -27,28 +30,28 @@ def _summed(function: Callable[[Batch], Array], batches: Iterable[Batch]) -> Arr
 
 @dataclass(frozen=True, eq=False)
 class Reader:
-    """Reads batches of about `height` rows, and a group of up to `width` rows in one piece.
-
-    A function that is given here may go to a Dask worker, so it must not refer to the rows.
-    """
+    """A function that is given here may go to a Dask worker, so it must not refer to the rows."""
 
     rows: Rows
     groups: Groups
-    frame: Frame
-    height: int
-    width: int
+    layout: Layout
 
     def _batches(self, chosen: Array | None) -> Iterator[Batch]:
-        for which, ranks in self.groups.batches(self.height, chosen):
-            yield Batch(which, ranks, self.rows.take, self.frame, self.width)
+        for which, ranks in self.groups.batches(self.layout.height, chosen):
+            yield Batch(which, ranks, partial(fetch, self.rows), self.layout)
 
     def each(
         self, function: Callable[[Batch], T], chosen: Array | None = None
     ) -> Iterator[tuple[Array, Array, T]]:
         """The numbers, ranks and value of each batch, of all groups or of the chosen ones."""
-        for batch in self._batches(chosen):
-            yield batch.which, batch.ranks, function(batch)
+        if isinstance(self.rows, Partitioned):
+            plan = Plan(self.rows, self.groups, chosen, self.layout)
+            return chain.from_iterable(plan.run(partial(_listed, function)))
+        return ((batch.which, batch.ranks, function(batch)) for batch in self._batches(chosen))
 
     def total(self, function: Callable[[Batch], Array]) -> Array:
         """The sum of the values."""
+        if isinstance(self.rows, Partitioned):
+            plan = Plan(self.rows, self.groups, None, self.layout)
+            return np.asarray(sum(plan.run(partial(_summed, function))))
         return _summed(function, self._batches(None))
