@@ -14,7 +14,7 @@ from leverage.experiments import harness, images
 from leverage.experiments.forgetting import CASES, SIDES, Setup
 from leverage.experiments.harness import Record, show, spread
 from leverage.linalg.arrays import Array
-from leverage.methods import Method, Newton, Projected
+from leverage.methods import Newton, Projected
 from leverage.methods.graddiff import GradDiff
 from leverage.methods.preference import NPO, SimNPO
 from leverage.models.base import Model
@@ -64,14 +64,18 @@ def run(
     figure = drawing.figure(10, 4)
     pixels, labels = images.mnist() if data is None else images.from_file(data)
     y = setup.classes(labels)
+    steps = 100 if quick else 600
     settings = asdict(setup) | {
         "checksum": harness.digest(pixels, y),
         "share_of_rho_max": SHARE,
         "npo_beta": NPO_BETA,
         "simnpo_beta": SIMNPO_BETA,
         "energy": ENERGY,
+        "projected_steps": steps,
     }
-    records = harness.each_seed(out, settings, range(seeds), lambda s: _seed(setup, pixels, y, s))
+    records = harness.each_seed(
+        out, settings, range(seeds), lambda seed: _seed(setup, pixels, y, steps, seed)
+    )
     mean, deviation = harness.over_seeds(records)
     _print(mean, deviation)
     _draw(figure, records)
@@ -81,17 +85,17 @@ def run(
     )
 
 
-def _seed(setup: Setup, pixels: Array, y: Array, seed: int) -> Record:
+def _seed(setup: Setup, pixels: Array, y: Array, steps: int, seed: int) -> Record:
     rng = np.random.default_rng(seed)
     drawn = rng.choice(len(y), setup.rows, replace=False)
     x, y = pixels[drawn].reshape(setup.rows, -1).astype(np.float64) / 255, y[drawn]
     x, y = x - x.mean(axis=0), np.unique(y, return_inverse=True)[1]
-    record = {case: _case(split, x, y) for case, split in setup.splits(x, y, rng)}
+    record = {case: _case(split, x, y, steps) for case, split in setup.splits(x, y, rng)}
     ratios = {name: record["class"][name] / record["random"][name] for name in PUBLISHED_RATIOS}
     return record | {"ratios": ratios}
 
 
-def _case(split: Split, x: Array, y: Array) -> Record:
+def _case(split: Split, x: Array, y: Array, steps: int) -> Record:
     def measure(model: Model) -> Record:
         forget, retain = (
             compare(model.outputs(x[ids]), split.retrained.outputs(x[ids]), "logits", y[ids])
@@ -102,23 +106,27 @@ def _case(split: Split, x: Array, y: Array) -> Record:
         )
 
     rho = SHARE * split.rho_max
-    methods: tuple[Method, ...] = (
-        GradDiff(rho), NPO(rho, NPO_BETA), SimNPO(rho, SIMNPO_BETA), Projected(rho, ENERGY), Newton()
-    )  # fmt: skip
+    simnpo = SimNPO(rho, SIMNPO_BETA)
     models = {"original": measure(split.model), "retrained": measure(split.retrained)}
-    for method in methods:
+    for method in (GradDiff(rho), NPO(rho, NPO_BETA), simnpo):
         name = type(method).__name__
         try:
-            ending = split.gap(method) if isinstance(method, Newton) else split.check(method)
-            models[name] = measure(ending.model)
+            models[name] = measure(split.check(method).model)
         except UnstableError as error:
             print(f"  {name} has no figures: {error}", flush=True)
             models[name] = dict.fromkeys(FIGURES)
-    weights = split.gap(methods[2]).weights
+    # Projected keeps part of the original model, so no branch leads to it from the retrained one.
+    descent = split.run(Projected(rho, ENERGY), steps, every=steps // 5)
+    models["Projected"] = dict.fromkeys(FIGURES) if descent.diverged else measure(descent.model)
+    models["Newton"] = measure(split.gap(Newton()).model)
+    weights = split.gap(simnpo).weights
     return {
         "models": models,
         "forgotten": len(split.forget_ids),
         "rho_max": split.rho_max,
+        "projected_drift": (
+            None if descent.diverged else abs(1 - descent.rms_forget[-2] / descent.rms_forget[-1])
+        ),
         "simnpo_weights": {
             "mean": weights.mean(),
             "median": np.median(weights),
@@ -148,6 +156,8 @@ def _print(mean: Record, deviation: Record) -> None:
             for index, side in enumerate(SIDES):
                 columns[f"published {side}"] = [PUBLISHED.get(n, "--")[index] for n in names]
         show(title, columns)
+        drift = cell(case, "projected_drift", form=".1%")
+        print(f"Change of Projected's forget gap in the last fifth of its steps: {drift}")
     kinds = list(mean["class"]["simnpo_weights"])
     show(
         "SimNPO's weights, at its forecast (published: nearly 0 for a class)",
