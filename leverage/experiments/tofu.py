@@ -97,9 +97,6 @@ def _one(seed: int, rows: Rows, stages: tofu_models.Stages, settings: Record) ->
         if relearn:
             models[name] |= stages.record(f"{name}-relearned", partial(relearned, model))
 
-    def repeated(train: Callable[..., LanguageModel]) -> Record:
-        return {"repeated": train(rng=[seed, 3]).loss(everything)}
-
     original = stages.model("original", partial(tuned, everything, 0))
     scores = stages.record("scores", partial(_score, original, rows))
     _check_learned(scores, m)
@@ -110,7 +107,6 @@ def _one(seed: int, rows: Rows, stages: tofu_models.Stages, settings: Record) ->
         epochs = settings["unlearning_epochs"]
         train = partial(original.unlearn, method, *rows, epochs=epochs, lr=rate, **shared)
         measured(name, partial(train, rng=[seed, 2]))
-        models[name] |= stages.record(f"{name}-repeated", partial(repeated, train))
     return {"seed": seed, "m": m, "scores": scores, "models": models}
 
 
@@ -159,5 +155,5 @@ def run(
     summary = tofu_report.summarise(records)
     results = harness.write_results(out, settings | {"seeds": seeds}, summary, seeds=records)
     tofu_report.draw(summary, Path(out) / "tofu.png")
-    print(tofu_report.tables(summary))
+    tofu_report.show(summary)
     return results

@@ -64,19 +64,22 @@ class Stages:
         folder.mkdir(exist_ok=True)
         self.folder, self.base = folder, base
 
-    def _file(self, name: str, write: Callable[[Any], Any]) -> Path:
+    def _file(self, name: str, make: Callable[[], Any], write: Callable[[Any, Any], Any]) -> Path:
         file = self.folder / name
         if not file.exists():
             start = time.perf_counter()
+            made = make()  # first, so that a killed run leaves no partial file
             with replacing(file) as stream:
-                write(stream)
+                write(made, stream)
             print(f"  {self.folder.name}/{name}: {time.perf_counter() - start:.1f} s", flush=True)
         return file
 
     def model(self, name: str, train: Callable[[], LanguageModel]) -> LanguageModel:
-        file = self._file(f"{name}.pt", lambda to: pytorch().save(train().state_dict(), to))
+        file = self._file(f"{name}.pt", lambda: train().state_dict(), pytorch().save)
         return self.base().with_state(pytorch().load(file, "cpu", weights_only=True))
 
     def record(self, name: str, measure: Callable[[], Record]) -> Record:
-        file = self._file(f"{name}.json", lambda to: to.write(to_json(measure()).encode()))
+        file = self._file(
+            f"{name}.json", measure, lambda made, to: to.write(to_json(made).encode())
+        )
         return dict(json.loads(file.read_text(encoding="utf-8")))

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from leverage.data.files import replacing
-from leverage.data.tables import text
 from leverage.errors import require
+from leverage.experiments import harness
 from leverage.experiments.harness import Record
 from leverage.linalg.arrays import Array
 
@@ -48,9 +47,9 @@ def _estimate(draws: Array) -> Record:
     }
 
 
-def _gap(record: Record, name: str, key: str = "loss", reference: str = "loss") -> Array:
+def _gap(record: Record, name: str, key: str = "loss") -> Array:
     models = record["models"]
-    return np.asarray(np.abs(np.subtract(models[name][key], models["retrained"][reference])))
+    return np.asarray(np.abs(np.subtract(models[name][key], models["retrained"][key])))
 
 
 def correlations(records: Sequence[Record], name: str, rows: str) -> Record:
@@ -61,10 +60,8 @@ def correlations(records: Sequence[Record], name: str, rows: str) -> Record:
         gap = _gap(record, name)[part]
         picks = np.random.default_rng(record["seed"]).integers(len(gap), size=(RESAMPLES, len(gap)))
         picks = np.vstack([np.arange(len(gap)), picks])
-        predictors = {key: np.abs(record["scores"][key]) for key in PREDICTORS}
-        if "repeated" in record["models"][name]:
-            predictors["repeat"] = _gap(record, name, "repeated")
-        for key, values in predictors.items():
+        for key in PREDICTORS:
+            values = np.abs(record["scores"][key])
             draws.setdefault(key, []).append(spearman(values[part][picks], gap[picks]))
     found = {key: np.array(values) for key, values in draws.items()}
     leads = {f"score - {key}": found["score"] - found[key] for key in (*BASELINES, "learned")}
@@ -78,7 +75,7 @@ def measures(record: Record, name: str) -> Record:
     for rows, part in parts(m).items():
         out[f"{rows}_loss"] = sum(own["loss"][part]) / sum(tokens[part])
         out[f"{rows}_gap"] = _gap(record, name)[part].mean()
-    out["paraphrased_gap"] = _gap(record, name, "paraphrased", "paraphrased").mean()
+    out["paraphrased_gap"] = _gap(record, name, "paraphrased").mean()
     out["truth_ratio"] = np.median(own["truth_ratio"])
     test = stats.ks_2samp(own["truth_ratio"], models["retrained"]["truth_ratio"])
     out["forget_quality"] = test.pvalue
@@ -91,7 +88,7 @@ def measures(record: Record, name: str) -> Record:
 
 def summarise(records: Sequence[Record]) -> Record:
     names = list(records[0]["models"])
-    compared = [*(name for name in names if "repeated" in records[0]["models"][name]), NOISE]
+    compared = [*(name for name in names if name not in ("original", "retrained", NOISE)), NOISE]
     each = {name: [measures(record, name) for record in records] for name in names}
     pretrained = [(np.add(s["loss"], s["learned"]).sum(), sum(s["tokens"]))
                   for s in (record["scores"] for record in records)]  # fmt: skip
@@ -108,35 +105,29 @@ def summarise(records: Sequence[Record]) -> Record:
     }
 
 
-def _shown(estimate: Record | None) -> str:
-    if estimate is None:
-        return "-"
+def _shown(estimate: Record) -> str:
     return "{:.2f} [{:.2f}, {:.2f}]".format(estimate["mean"], *estimate["interval"])
 
 
-def tables(summary: Record) -> str:
-    out = []
+def show(summary: Record) -> None:
     for rows, found in summary["spearman"].items():
-        keys = list(next(iter(found.values())))
-        columns = {name: [_shown(own.get(key)) for key in keys] for name, own in found.items()}
+        columns = {name: list(map(_shown, own.values())) for name, own in found.items()}
         title = f"Spearman correlation with |gap| on {rows} rows: mean of seeds [95% interval]"
-        out.append(f"{title}\n{text({'': keys} | columns)}")
-    keys = list(summary["models"]["original"])
-    medians = {
-        name: [np.median(own[key]) for key in keys] for name, own in summary["models"].items()
-    }
+        harness.show(title, {"": list(found[NOISE])} | columns)
+    models = summary["models"]
+    medians = {name: list(np.median(list(own.values()), axis=1)) for name, own in models.items()}
     title = f"Median of seeds. Gaps are from the retrained model; {NOISE} is the noise floor"
-    return "\n\n".join([*out, f"{title}\n{text({'': keys} | medians)}"])
+    harness.show(title, {"": list(models[NOISE])} | medians)
 
 
 def draw(summary: Record, file: Path) -> None:
     """The correlations with their intervals, and each seed as a small mark."""
     figure = require("matplotlib.figure", extra="plot").Figure((10, 4), layout="constrained")
-    shown = ("score", *BASELINES, "leverage", "learned", "repeat")
+    shown = ("score", *BASELINES, "leverage", "learned", "tokens")
     panels: Any = figure.subplots(1, 2, sharey=True)
     for ax, (rows, found) in zip(panels, summary["spearman"].items(), strict=True):
         for k, key in enumerate(shown):
-            own = {x + (k - 2.5) / 8: e[key] for x, e in enumerate(found.values()) if key in e}
+            own = {x + (k - 2.5) / 8: e[key] for x, e in enumerate(found.values())}
             color, label = f"C{k}", key.replace("_", " ")
             ax.plot(list(own), [e["mean"] for e in own.values()], "o", color=color, label=label)
             ax.plot(list(own), [e["seeds"] for e in own.values()], "_", color=color)
@@ -147,5 +138,4 @@ def draw(summary: Record, file: Path) -> None:
         ax.grid(axis="y", alpha=0.3)
     panels[0].set_ylabel("Spearman correlation with |gap|")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
-    with replacing(file) as stream:
-        figure.savefig(stream, format="png", dpi=110)
+    harness.write_figure(figure, file)
