@@ -1,6 +1,9 @@
 """If these training rows are forgotten, how far will the model be from a retrained one?"""
 
+from typing import TYPE_CHECKING, Any
+
 from leverage.adapters.language import from_language_model
+from leverage.adapters.sklearn import from_sklearn, to_sklearn
 from leverage.adapters.torch import from_torch
 from leverage.analysis.flip import flip_set
 from leverage.analysis.leave_out import leave_out
@@ -36,6 +39,7 @@ __all__ = [
     "compare",
     "flip_set",
     "from_language_model",
+    "from_sklearn",
     "from_torch",
     "leave_out",
     "logistic",
@@ -44,5 +48,18 @@ __all__ = [
     "ridge",
     "ridge_path",
     "split",
+    "to_sklearn",
     "trainer_rho",
 ]
+
+# GroupRidgeCV derives from scikit-learn's classes, so it loads on first use and not with `*`.
+if TYPE_CHECKING:
+    from leverage.adapters.estimator import GroupRidgeCV as GroupRidgeCV
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "GroupRidgeCV":
+            raise AttributeError(f"module 'leverage' has no attribute {name!r}")
+        from leverage.adapters.estimator import GroupRidgeCV
+
+        return GroupRidgeCV

@@ -62,3 +62,14 @@ def encode(y: Any, n: int, classes: Any = None, name: str = "y") -> tuple[Array,
         if label not in places:
             raise ValueError(f"{name} holds {label!r}, which is not among the classes {classes}.")
     return classes, np.array([places[label] for label in present.tolist()], np.intp)[codes, None]
+
+
+def remaining(classes: Array, kept: Array) -> Array:
+    """The classes with these numbers, and no trace of the others."""
+    if len(kept) == 1:
+        raise ValueError(
+            f"Without these rows, y has the one class {shown(classes[kept[0]])}, but a classifier "
+            "needs at least two."
+        )
+    # The width of a text type would tell of a dropped label.
+    return frozen(np.array(classes[kept].tolist()) if classes.dtype.kind in "SU" else classes[kept])

@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 
 from leverage.data import labels
-from leverage.data.ids import shown
 from leverage.data.rows import Rows
 from leverage.linalg import solvers
 from leverage.linalg.arrays import Array, frozen
@@ -49,23 +48,20 @@ class RidgeClassifier(Ridge):
         return np.asarray(self.counts - np.bincount(codes, minlength=len(self.counts)))
 
     def _forgotten(self, gone: Rows, rest: Rows, ranks: Array, solver: str) -> Self:
+        self._check_trained()
         counts = self._left(gone)
         kept = np.flatnonzero(counts)
         if len(kept) == len(counts):
             return super()._forgotten(gone, rest, ranks, solver)
-        self._check_trained()
-        if len(kept) == 1:
-            raise ValueError(
-                f"Without these rows, y has the one class {shown(self.labels[kept[0]])}, but a "
-                "classifier needs at least two."
-            )
         # A refit has no output for a class without rows.
+        names = labels.remaining(self.labels, kept)
         rest = rest.relabelled(lambda y: y[:, kept[int(len(kept) == 2) :]])
-        names = self.labels[kept]
-        if names.dtype.kind in "SU":  # the width of the type would tell of the dropped label
-            names = np.array(names.tolist())
         fewer = replace(self, labels=names, counts=counts[kept], _flat=len(kept) == 2)
         return fewer._holding(solvers.fit(Problem(rest, self.alpha, Frame(self._lead)), solver))
+
+    def _moved(self, theta: Array, rows: Rows, origin: str) -> Self:
+        """It cannot forget, so it needs no counts, which would tell of the rows that went."""
+        return replace(super()._moved(theta, rows, origin), counts=np.zeros_like(self.counts))
 
     def _holding(self, solution: Solution, gone: Rows | None = None) -> Self:
         model = super()._holding(solution)

@@ -1,0 +1,149 @@
+"""What a fitted scikit-learn estimator minimised, in this package's terms. Imports sklearn."""
+
+from dataclasses import fields, replace
+from typing import Any, NoReturn
+
+import numpy as np
+from sklearn import linear_model, neural_network
+from sklearn.base import clone
+from sklearn.utils.class_weight import compute_class_weight
+
+from leverage.adapters.estimator import GroupRidgeCV
+from leverage.data import checks, labels
+from leverage.linalg.arrays import Array
+from leverage.models.base import Model
+from leverage.models.free_bias import FreeBiasMLP
+from leverage.models.logistic import logistic
+from leverage.models.mlp import mlp
+from leverage.models.network import ACTIVATIONS, Network
+from leverage.models.ridge import ridge
+from leverage.models.ridge_classifier import RidgeClassifier, signs
+
+STEPS = 2000
+"""The most steps in which a network trains on, as in `mlp`."""
+UNTUNED = {
+    linear_model.RidgeCV: linear_model.Ridge,
+    GroupRidgeCV: linear_model.Ridge,
+    linear_model.RidgeClassifierCV: linear_model.RidgeClassifier,
+    linear_model.LogisticRegressionCV: linear_model.LogisticRegression,
+}
+
+
+def refuse(estimator: Any, what: str, remedy: str) -> NoReturn:
+    raise ValueError(f"{type(estimator).__name__} with {what} cannot be represented. {remedy}")
+
+
+def untuned(fitted: Any) -> Any:
+    """An unfitted estimator with the same settings, and a tuned penalty as a fixed one."""
+    if type(fitted) in READERS:
+        return clone(fitted)
+    if (kind := UNTUNED.get(type(fitted))) is None:
+        raise TypeError(
+            f"{type(fitted).__name__} cannot be represented: a model needs a squared or logistic "
+            f"loss and an L2 penalty, as in {', '.join(kind.__name__ for kind in READERS)}."
+        )
+    shared = kind().get_params().keys() - {"n_jobs"}
+    settings = {name: value for name, value in fitted.get_params().items() if name in shared}
+    if kind is not linear_model.LogisticRegression:
+        return kind(**settings, alpha=np.asarray(fitted.alpha_).tolist())
+    if not fitted.refit:
+        refuse(fitted, "refit=False", "Its coefficients are a mean over folds; use refit=True.")
+    C, ratio = (np.ravel(value)[0] for value in (fitted.C_, fitted.l1_ratio_))
+    return kind(**settings, C=float(C), l1_ratio=float(ratio or 0))
+
+
+def _class_weighted(estimator: Any, y: Any, n: int, weights: Any) -> Any:
+    if not estimator.class_weight:
+        return weights
+    classes, codes = labels.encode(y, n)
+    own = np.ones(n) if weights is None else checks.weights(weights, "sample_weight")
+    checks.same_length(own, "sample_weight", n)
+    # Only logistic regression balances the sample weights rather than the counts.
+    counted = own if isinstance(estimator, linear_model.LogisticRegression) else None
+    factors = compute_class_weight(
+        estimator.class_weight, classes=classes, y=classes[codes[:, 0]], sample_weight=counted
+    )
+    return own * factors[codes[:, 0]]
+
+
+def _ridge(estimator: Any, fitted: Any, X: Any, y: Any, weights: Any) -> Model:
+    if estimator.positive:
+        refuse(estimator, "positive=True", "Deletion is exact only without constraints.")
+    alphas = np.unique(getattr(estimator, "alpha", 0.0))
+    if len(alphas) > 1:
+        refuse(estimator, "one alpha for each target", "Convert one model for each target.")
+    return ridge(X, y, alphas[0], intercept=estimator.fit_intercept, sample_weight=weights)
+
+
+def _ridge_classifier(estimator: Any, fitted: Any, X: Any, y: Any, weights: Any) -> Model:
+    classes, codes = labels.encode(y, n := np.shape(X)[0])
+    if len(classes) < 2:
+        raise ValueError(f"y has only the class {classes}, but a classifier needs at least two.")
+    targets = signs(codes, len(classes))
+    weights = _class_weighted(estimator, y, n, weights)
+    model = _ridge(estimator, fitted, X, targets[:, 0] if len(classes) == 2 else targets, weights)
+    values = {f.name: getattr(model, f.name) for f in fields(model)}
+    return RidgeClassifier(**values, labels=classes, counts=np.bincount(codes[:, 0]))
+
+
+def _logistic(estimator: Any, fitted: Any, X: Any, y: Any, weights: Any) -> Model:
+    named = getattr(estimator, "penalty", "deprecated")
+    if named == "l1" or (named in ("deprecated", "elasticnet") and estimator.l1_ratio):
+        refuse(estimator, "an L1 penalty", "Fit with l1_ratio=0.")
+    if named is None or np.inf == estimator.C:
+        refuse(estimator, "no penalty", "A deletion may leave it no minimum; use a large finite C.")
+    intercept = estimator.fit_intercept
+    if intercept and estimator.solver == "liblinear":
+        if estimator.intercept_scaling != 1:
+            refuse(estimator, "intercept_scaling", "Leave it at 1, or use another solver.")
+        intercept = "penalised"
+    weights = _class_weighted(estimator, y, np.shape(X)[0], weights)
+    return logistic(X, y, 1 / estimator.C, intercept=intercept, sample_weight=weights)
+
+
+def batch_sizes(estimator: Any, n: int) -> Array:
+    """The sizes of an MLP's batches in one epoch."""
+    size = 200 if estimator.batch_size == "auto" else estimator.batch_size
+    return np.diff([*range(0, n, n if estimator.solver == "lbfgs" else size), n])
+
+
+def penalty_factor(estimator: Any, n: int) -> float:
+    """alpha on the summed loss, for an MLP's alpha of 1.
+
+    Each step adds alpha / (rows in its batch) to the mean loss, and all steps count the same.
+    """
+    return float(np.mean(n / batch_sizes(estimator, n)))
+
+
+def _mlp(estimator: Any, fitted: Any, X: Any, y: Any, weights: Any) -> Model:
+    if estimator.activation not in ACTIVATIONS:
+        refuse(estimator, f"activation={estimator.activation!r}", "Use 'relu' or 'tanh'.")
+    if getattr(estimator, "loss", None) == "poisson":
+        refuse(estimator, "loss='poisson'", "Use the squared error.")
+    if estimator.early_stopping and estimator.solver != "lbfgs":
+        refuse(estimator, "early_stopping=True", "It leaves unknown rows out of the training.")
+    classes, hidden = getattr(fitted, "classes_", None), [len(b) for b in fitted.intercepts_[:-1]]
+    y = checks.floats(y, "y") if classes is None else labels.labels(y, "y")
+    alpha = estimator.alpha * penalty_factor(estimator, len(y))
+    shell = mlp(X, y, hidden=hidden, alpha=alpha, classes=classes, sample_weight=weights, steps=0)
+    values = {f.name: getattr(shell, f.name) for f in fields(shell) if not f.metadata}
+    parts = zip(fitted.coefs_, fitted.intercepts_, strict=True)
+    theta = np.concatenate([array.ravel() for part in parts for array in part], dtype=np.float64)
+    width = fitted.n_outputs_
+    if classes is not None and width > 1:
+        theta[-width:] -= theta[-width:].mean()
+    network = Network((len(fitted.coefs_[0]), *hidden, width), estimator.activation)
+    if classes is None and shell._width != width:
+        raise ValueError(f"y has {shell._width} columns, but the MLPRegressor has {width} outputs.")
+    values |= {"_theta": theta, "_network": network, "_flat": width == 1}
+    return replace(FreeBiasMLP(**values)._trained(shell._rows), _steps=STEPS)  # after no step
+
+
+READERS = {
+    linear_model.LinearRegression: _ridge,
+    linear_model.Ridge: _ridge,
+    linear_model.RidgeClassifier: _ridge_classifier,
+    linear_model.LogisticRegression: _logistic,
+    neural_network.MLPRegressor: _mlp,
+    neural_network.MLPClassifier: _mlp,
+}
