@@ -19,6 +19,7 @@ from leverage.models.base import Model
 from leverage.models.logistic import logistic
 from leverage.models.mlp import mlp
 from leverage.models.ridge import ridge
+from leverage.models.saved import load
 from leverage.reporting.audit import audit
 from leverage.reporting.measures import compare
 from leverage.reporting.plots import plot
@@ -42,6 +43,7 @@ __all__ = [
     "from_sklearn",
     "from_torch",
     "leave_out",
+    "load",
     "logistic",
     "mlp",
     "plot",

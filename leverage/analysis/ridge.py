@@ -74,7 +74,7 @@ class Exact(Whitened):
             self.error = max(
                 self.error, solution.leverage_error((top @ self.design)[None], (top @ white)[None])
             )
-        if self.error <= TOLERANCE:
+        if self.error <= (TOLERANCE if self.rest.readable else GAP_TOLERANCE):
             return True
         close = (
             solution.defect <= MAX_DEFECT if solution.orthogonal else self.error <= GAP_TOLERANCE

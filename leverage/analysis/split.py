@@ -236,6 +236,9 @@ def split(
     model: Model,
     rows: Any,
     *,
+    X: Any = None,
+    y: Any = None,
+    sample_weight: Any = None,
     solver: str = "auto",
     retrained: Any = None,
     curvature: str = "ggn",
@@ -246,6 +249,7 @@ def split(
     Args:
         model: The original model.
         rows: The rows to forget: a boolean mask, or a collection of ids.
+        X, y, sample_weight: For a loaded ridge model, the values of just these rows.
         solver: For ridge, the route to try first; see `ridge`.
         retrained: For other models, your own model trained without the rows, at the same alpha.
             Without it an `mlp` trains on from the original, and a PyTorch model takes the Newton
@@ -262,7 +266,7 @@ def split(
     if not isinstance(model, Model):
         raise TypeError(f"model must come from leverage, as lv.ridge(X, y) does; got {model!r}.")
     model._check_trained()
-    gone, rest, ranks = model._rows.divide(rows)
+    gone, rest, ranks = model._divide(rows, X, y, sample_weight)
     if not len(gone):
         raise ValueError("rows selects no row, so there is nothing to split off.")
     if not isinstance(model, Ridge):

@@ -33,8 +33,8 @@ class Rows:
         return cls(store, np.empty(0, dtype=np.intp), True, store.weighty)
 
     @classmethod
-    def checked(cls, X: Any, x: Array, y: Array, sample_weight: Any) -> "Rows":
-        """From the caller's X, its array `x`, and targets of shape (n, c)."""
+    def checked(cls, X: Any, x: Array, y: Array, sample_weight: Any, weightless: bool = False) -> "Rows":
+        """From the caller's X, its array `x`, and targets (n, c); `weightless` if all may weigh 0."""
         if 0 in x.shape:
             raise ValueError(f"X must have at least one row and one feature, got shape {x.shape}.")
         checks.finite(x, "X", X)
@@ -42,7 +42,7 @@ class Rows:
         if sample_weight is not None:
             w = checks.weights(sample_weight, "sample_weight")
             checks.same_length(w, "sample_weight", len(y))
-            checks.some_weight(w.any())
+            checks.some_weight(weightless or w.any())
         return cls.all_of(store(x, y, w, Ids(len(y), labels=checks.index_of(X))))
 
     def __len__(self) -> int:

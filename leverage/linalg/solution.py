@@ -27,6 +27,8 @@ from leverage.linalg.subspace import RowSpace
 PROBES = 4
 TOLERANCE = 2e-12
 """The estimated relative error up to which a fast route is trusted; the promise is 1e-11."""
+UNREAD = 1e-11
+"""The same for a model without its rows, which has no slower route."""
 MAX_DEFECT = 1e-4
 """The relative error of a factor up to which refinement is sure to converge."""
 HOPELESS = 1e-2
@@ -54,6 +56,7 @@ class Solution:
     gram: Gram | None = None
     orthogonal: bool = False  # `factor` is straight from QR, so it never squared the condition
     space: RowSpace | None = None  # set where `factor` leaves out a null space
+    plain: Gram | None = None  # `plain_gram`, where the rows are not there to give it
 
     @classmethod
     def start(
@@ -128,6 +131,8 @@ class Solution:
         """The Gram matrix without sample weights (statement 18); None where none is stored."""
         if self.gram is None or not self.problem.rows.weighted:
             return self.gram
+        if self.plain is not None:
+            return self.plain
         gram = self.problem.moments(weighted=False)[0]
         return Gram(gram, np.sqrt(gram.diagonal()), rounding(self.problem.rows.shape[0]))
 
@@ -180,6 +185,7 @@ class Solution:
         residual = rows @ self.theta - targets
         own = 2 * EPS * (np.sqrt((rows * rows) @ self.theta**2) + np.abs(targets))
         error = ratio(norms(self.spread(rows @ self.probes) + own), norms(residual))
+        goal = goal if self.problem.rows.readable else max(goal, 100 * UNREAD)
         if error <= goal or self.defect > HOPELESS:
             return residual, min(error, 1.0)
         better, tail = self, np.zeros_like(self.theta)

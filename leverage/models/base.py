@@ -214,8 +214,19 @@ class Model(ABC):
         """A claim about retraining, with what it leaves out."""
         return f"{claim}, but with {' and '.join(self.frozen)} frozen" if self.frozen else claim
 
+    def _divide(self, rows: Any, X: Any, y: Any, sample_weight: Any) -> tuple[Rows, Rows, Array]:
+        """`Rows.divide`, where the caller may bring the values of the rows that go."""
+        if not (X is None and y is None and sample_weight is None):
+            raise ValueError("X=, y= and sample_weight= are for a loaded linear model alone.")
+        return self._rows.divide(rows)
+
     def _inputs(self, X: Any) -> Array:
-        """New rows, checked against the features of the fit."""
+        """New rows, checked to be finite."""
+        checks.finite(x := self._features(X), "X")
+        return x
+
+    def _features(self, X: Any) -> Array:
+        """Rows, checked against the features of the fit."""
         if self._preprocessing is not None:
             X = self._preprocessing.transform(X)
         x, names = checks.matrix(X, "X"), checks.columns_of(X)
@@ -229,7 +240,6 @@ class Model(ABC):
                 f"X has the column {got!r} where the model was fitted on {wanted!r}. "
                 "Select the columns as in the fit: X[list(model.columns)]."
             )
-        checks.finite(x, "X")
         return x
 
     def _map(self, X: Any, function: Callable[[Array], Array]) -> Array:

@@ -1,13 +1,18 @@
 """Linear models: θ has shape (p, c), with the intercept, if any, in its first row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from importlib import import_module
+from typing import Any, Self
 
 import numpy as np
 
+from leverage.data import archive, checks, labels, sealed
+from leverage.data.archive import File
+from leverage.data.rows import Rows
 from leverage.linalg.arrays import Array, frozen
 from leverage.linalg.problem import Frame
-from leverage.models.base import Model, Tape
+from leverage.models.base import CACHE, Model, Tape
 
 
 class LinearTape(Tape):
@@ -43,6 +48,63 @@ class Linear(Model):
         """A number for a flat regression target, else one for each output; 0 if none is fitted."""
         values = frozen(self._theta[: self._lead].sum(axis=0))
         return float(values[0]) if self._flat and self.classes is None else values
+
+    def save(self, file: File) -> None:
+        """Write the model to one .npz file that holds no training row; see `load`."""
+        saved = import_module("leverage.models.saved")  # which knows every kind of linear model
+        archive.write(file, *saved.packed(self))
+
+    def attach(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """This model with its training rows again, after `load`.
+
+        Args:
+            X, y, sample_weight: The rows that the model holds, or all the original ones, where
+                forgotten rows may be erased. A pandas frame is matched by its labels. Other values
+                than those that were trained on are refused.
+        """
+        checks.same_index(X=X, y=y, sample_weight=sample_weight)
+        x = X.copy().compute_chunk_sizes() if checks.is_dask(X) and np.isnan(X.size) else X
+        x = x if checks.is_dask(x) else self._features(X)
+        at = sealed.places(self._rows, X, n := x.shape[0])
+        picked = []
+        for name, values in (("y", y), ("sample_weight", sample_weight)):
+            if values is not None:
+                checks.same_length(values := checks.array(values, name), name, n)
+            picked.append(None if values is None else values[at])
+        w = None if picked[1] is None else checks.weights(picked[1], "sample_weight")
+        rows = sealed.attached(self._rows, x, self._encoded(picked[0], len(at)), w, at)
+        caches: dict[str, Any] = {f.name: None for f in fields(self) if f.metadata == CACHE}
+        return replace(self, _rows=rows, **caches)
+
+    def _encoded(self, y: Any, n: int) -> Array:
+        """The caller's y for n rows, as the rows store it."""
+        if self.classes is not None:
+            return labels.encode(y, n, self.classes)[1]
+        return checks.targets(self._targets(y, n), n)[0]
+
+    def _divide(self, rows: Any, X: Any, y: Any, sample_weight: Any) -> tuple[Rows, Rows, Array]:
+        gone, rest, ranks = self._rows.divide(rows)
+        if self.classes is not None and not rest.readable:
+            sealed.absent()  # a logistic deletion reads every row
+        if X is None and y is None and sample_weight is None and (gone.readable or not len(gone)):
+            return gone, rest, ranks
+        if X is None or y is None:
+            raise ValueError(
+                "Pass both X= and y=, the values of the rows to forget. A loaded model holds no "
+                "rows of its own until model = model.attach(X, y)."
+            )
+        checks.same_index(X=X, y=y, sample_weight=sample_weight)
+        x = self._inputs(X)
+        given = Rows.checked(None, x, self._encoded(y, x.shape[0]), sample_weight, weightless=True)
+        brought = sealed.supplied(gone, given)
+        return (brought if self.classes is None else gone), rest, ranks
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A model without rows is pickled as what its file would hold."""
+        if self._rows.readable:
+            return super().__reduce_ex__(protocol)
+        saved = import_module("leverage.models.saved")
+        return saved.unpacked, saved.packed(self)
 
     @property
     def _lead(self) -> int:

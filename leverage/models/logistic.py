@@ -64,13 +64,15 @@ class Logistic(Linear):
         loss = Sigmoid() if self._flat else Softmax()
         return self._map(X, lambda x: loss.probabilities(self._tape(self._theta, x).outputs))
 
-    def forget(self, rows: Any) -> Self:
+    def forget(self, rows: Any, *, X: Any = None, y: Any = None, sample_weight: Any = None) -> Self:
         """The model retrained without these rows, to 1e-8 in the coefficients.
 
         A class that loses all its rows is dropped, as it would be by a refit.
 
         Args:
             rows: A boolean mask, or a collection of ids.
+            X, y, sample_weight: The values of these rows, which are then checked. A loaded model
+                needs `attach` even so.
 
         >>> import leverage as lv
         >>> model = lv.logistic([[0.0], [1.0], [2.0], [3.0]], ["a", "b", "b", "c"]).forget([3])
@@ -78,7 +80,7 @@ class Logistic(Linear):
         (['a', 'b'], array([[0.606491]]))
         """
         self._check_trained()
-        gone, rest, ranks = self._rows.divide(rows)
+        gone, rest, ranks = self._divide(rows, X, y, sample_weight)
         if not len(gone):
             return self
         counts, weights = _tally(rest, len(self.classes))

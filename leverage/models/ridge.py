@@ -47,14 +47,15 @@ class Ridge(Linear):
     def exact(self) -> bool:
         return self._origin is None
 
-    def forget(self, rows: Any, *, solver: str = "auto") -> Self:
+    def forget(self, rows: Any, *, X: Any = None, y: Any = None, sample_weight: Any = None, solver: str = "auto") -> Self:
         """The model retrained without these rows, as accurate as a fit from the start.
 
         Args:
             rows: A boolean mask, or a collection of ids.
+            X, y, sample_weight: For a loaded model, the values of just these rows, in any order.
             solver: The route to try first; see `ridge`.
         """
-        return self._forgotten(*self._rows.divide(rows), solver)
+        return self._forgotten(*self._divide(rows, X, y, sample_weight), solver)
 
     def _forgotten(self, gone: Rows, rest: Rows, ranks: Array, solver: str) -> Self:
         return self._holding(self._without(gone, rest, ranks, solver), gone)

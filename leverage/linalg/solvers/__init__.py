@@ -11,7 +11,7 @@ import numpy as np
 from leverage.errors import PrecisionError
 from leverage.linalg.arrays import Array
 from leverage.linalg.problem import Block, Frame, Problem
-from leverage.linalg.solution import MAX_DEFECT, TOLERANCE, Solution
+from leverage.linalg.solution import MAX_DEFECT, TOLERANCE, UNREAD, Solution
 from leverage.linalg.solvers import cholesky, dual, orthogonal, update
 from leverage.linalg.solvers.base import Deletion, Solver
 
@@ -82,6 +82,7 @@ def forget(deletion: Deletion, solver: str = "auto") -> Solution:
         limit = dual.fit_cost(rest) if _wide(rest) else cholesky.cost(rest)
         if deletion.before.space is not None:
             limit *= 10  # a refit would need the SVD
+        limit = limit if rest.rows.readable else np.inf
         choices = list(SOLVERS.values())
     else:
         limit, choices = np.inf, [SOLVERS[solver]]
@@ -95,6 +96,8 @@ def forget(deletion: Deletion, solver: str = "auto") -> Solution:
         except np.linalg.LinAlgError:
             return fit(rest, solver)
         if solution.defect <= MAX_DEFECT:
+            if solution.error <= UNREAD and not rest.rows.readable:
+                return solution
             if TOLERANCE < solution.error < 1e-3:
                 solution = solution.refined(TOLERANCE / 2)
             if solution.error <= TOLERANCE:

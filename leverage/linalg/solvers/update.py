@@ -34,6 +34,10 @@ def _stepped(
     noise = [column, target]
     if before.space is not None:
         noise.append(before.leak(steps[:, :c]) + before.leak(before.theta) / 4)
+    plain = before.plain
+    if plain is not None:
+        for block in deletion.gone.rows.blocks(len(deletion.ranks)):
+            plain = plain.without(deletion.gone.frame.design(block.x))
     return replace(
         before,
         problem=deletion.rest,
@@ -43,6 +47,7 @@ def _stepped(
         noise=np.hypot(before.noise, noise),
         factor=factor,
         gram=gram,
+        plain=plain,
         orthogonal=False,
     )
 

@@ -1,0 +1,117 @@
+"""The container of a saved model: one .npz of plain arrays and a JSON header, with no pickle."""
+
+import json
+import os
+import zipfile
+import zlib
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from leverage.data.files import replacing
+from leverage.errors import require
+from leverage.linalg.arrays import Array
+
+FORMAT, VERSION = "leverage-unlearn model", 1
+File = str | os.PathLike[str]
+
+
+def write(file: File, header: dict[str, Any], arrays: dict[str, Array]) -> None:
+    text = json.dumps({"format": FORMAT, "arrays": sorted(arrays)} | header)
+    with replacing(file) as stream:
+        np.savez(stream, header=np.array(text), **arrays)  # type: ignore[arg-type]
+
+
+def damaged(file: File, reason: object) -> ValueError:
+    return ValueError(
+        f"{os.fspath(file)} is damaged, or was not written by model.save ({reason}). Restore it "
+        "from a copy."
+    )
+
+
+def read(file: File) -> tuple[dict[str, Any], dict[str, Array]]:
+    with open(file, "rb") as stream:
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                if (name := archive.testzip()) is not None:
+                    raise ValueError(f"{name} fails its checksum")
+            stream.seek(0)
+            arrays = dict(np.load(stream, allow_pickle=False))
+            header = json.loads(str(arrays.pop("header")))
+            if header["format"] != FORMAT:
+                raise ValueError("it has another format")
+            newer = header["version"] > VERSION
+            if not newer and header["arrays"] != sorted(arrays):
+                raise ValueError("an array is missing")
+        except (
+            *(ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError),
+            *(zipfile.BadZipFile, zlib.error, TokenError),
+        ) as error:
+            raise damaged(file, error) from error
+    if newer:
+        raise ValueError(
+            f"{os.fspath(file)} has format version {header['version']}, which is newer than the "
+            f"{VERSION} of this release. Upgrade leverage-unlearn."
+        )
+    return header, arrays
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def pack(values: Any, name: str) -> Array:
+    """Labels as an array that needs no pickle: their own type if NumPy has it, else JSON."""
+    if isinstance(getattr(values, "dtype", None), np.dtype) and values.dtype.kind != "O":
+        plain = np.asarray(values)
+        # A text type is as wide as the longest label that it ever held.
+        return np.array(plain.tolist()) if plain.dtype.kind in "US" else plain
+
+    def number(item: Any) -> Any:
+        if isinstance(item, np.number | np.bool_):
+            return item.item()
+        raise TypeError(
+            f"The {name} hold {item!r}, of a type that a file without pickle cannot keep. Fit with "
+            "text, numbers or timestamps instead."
+        )
+
+    return np.array(json.dumps(list(values), default=number).encode())
+
+
+def unpack(packed: Array) -> Array:
+    if packed.ndim:
+        return packed
+    return np.fromiter(map(_tuples, json.loads(packed.item())), dtype=object)
+
+
+def pack_index(index: Any) -> tuple[list[dict[str, Any]], dict[str, Array]]:
+    """A description and an array for each level of a pandas index."""
+    levels, arrays = [], {}
+    for number in range(index.nlevels):
+        level = index.get_level_values(number)
+        level = level.astype(level.categories.dtype) if hasattr(level, "categories") else level
+        dtype = str(level.dtype)
+        if dtype.startswith("period") or getattr(level, "tz", None) is not None:
+            level = level.astype(str)
+        levels.append({"dtype": dtype})
+        arrays[f"labels_{number}"] = pack(level, "row labels")
+    try:
+        same = unpack_index(levels, arrays).equals(index)
+    except (TypeError, ValueError):
+        same = False
+    if not same:
+        raise TypeError(
+            f"Row labels of type {index.dtype} would not come back from a file as they are. Fit "
+            "with an index of text, numbers or timestamps."
+        )
+    return levels, arrays
+
+
+def unpack_index(levels: list[dict[str, Any]], arrays: dict[str, Array]) -> Any:
+    pandas = require("pandas", "pandas")
+    parts = [
+        pandas.Index(unpack(arrays[f"labels_{number}"]), dtype=level["dtype"], tupleize_cols=False)
+        for number, level in enumerate(levels)
+    ]
+    return parts[0] if len(parts) == 1 else pandas.MultiIndex.from_arrays(parts)
