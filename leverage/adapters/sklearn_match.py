@@ -177,7 +177,9 @@ def network_loss(estimator: Any, model: Model) -> float:
 
 def _check_network(plain: Any, fitted: Any, model: Model, data: Data) -> None:
     """Compare a loss on these rows with the one that training recorded."""
-    rounding = float(np.finfo(fitted.coefs_[0].dtype).eps) ** 0.5
+    # L-BFGS returns float64 even where float32 rows made it compute in float32.
+    single = np.float32 in (fitted.coefs_[0].dtype, model._rows.store.x.dtype)
+    rounding = float(np.finfo(np.float32 if single else np.float64).eps) ** 0.5
     loss, curve = network_loss(fitted, model), getattr(fitted, "loss_curve_", [])
     if fitted.solver == "lbfgs" or not curve:
         if abs(loss - fitted.loss_) > rounding * (loss + rounding):

@@ -7,7 +7,7 @@ second kind is taken out of the first, so that a forgotten row may be erased at 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -109,10 +109,6 @@ def _joined(blocks: list[Block]) -> Block:
     return Block(np.concatenate(x), np.concatenate(y), None if w[0] is None else np.concatenate(w))
 
 
-def _weighty(rows: Rows) -> list[int]:
-    return [rows.weighty]
-
-
 def _sampled(rows: Rows) -> list[Block]:
     return [rows.sample()] if rows.weighty else []
 
@@ -196,7 +192,8 @@ class DaskStore(Store):
         if not len(slots):
             return 0
         if len(slots) * self.shape[1] > FETCHED:
-            return sum(self.run(self.jobs(slots, others=False, record=True), _weighty, _chained))
+            jobs = self.jobs(slots, others=False, record=True)
+            return int(self.run(jobs, attrgetter("weighty"), np.sum))
         w = self.read(slots).w
         return len(slots) if w is None else int(np.count_nonzero(w))
 

@@ -33,8 +33,10 @@ class Rows:
         return cls(store, np.empty(0, dtype=np.intp), True, store.weighty)
 
     @classmethod
-    def checked(cls, X: Any, x: Array, y: Array, sample_weight: Any, weightless: bool = False) -> "Rows":
-        """From the caller's X, its array `x`, and targets (n, c); `weightless` if all may weigh 0."""
+    def checked(
+        cls, X: Any, x: Array, y: Array, sample_weight: Any, weightless: bool = False
+    ) -> "Rows":
+        """From the caller's X, its array x, and targets (n, c); all may weigh 0 if `weightless`."""
         if 0 in x.shape:
             raise ValueError(f"X must have at least one row and one feature, got shape {x.shape}.")
         checks.finite(x, "X", X)

@@ -16,7 +16,7 @@ GAIN = 2.0**-34
 """What the slices take off the rounding error, with room for the largest blocks."""
 
 
-def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+def two_sum(a: Array, b: Array | float) -> tuple[Array, Array]:
     """The rounded sum and its exact error."""
     total = a + b
     part = total - a

@@ -14,7 +14,7 @@ from leverage.linalg.design import RowSource
 from leverage.linalg.factors import cholesky
 from leverage.linalg.gram import Gram
 from leverage.linalg.problem import Frame, Problem
-from leverage.linalg.solution import MAX_DEFECT, Solution
+from leverage.linalg.solution import MAX_DEFECT, Solution, ratio
 
 
 def _rounded(values: Array, bits: int) -> Array:
@@ -54,9 +54,12 @@ def take(solution: Solution) -> dict[str, Array]:
         scale = np.hypot(stored.scale, move * stored.scale[0])
         arrays[f"{name}_rounding"] = EPS * _rounded(scale, 1)
         arrays[f"{name}_unit"] = _rounded(np.hypot(unit, EPS / 2), 12)
-    # Target noise is at most as large as column noise of the same size.
-    noise = np.vstack([solution.noise[:2], EPS / 2 * norms(move[:, None] * theta) * gram[0, 0] ** 0.5])
-    arrays["noise"] = _rounded(np.hypot.reduce(noise, axis=0), 12)
+    # New probes know only the rows that remain. The target noise of those that went is at most
+    # column noise, by the share of a column that they held.
+    share = ratio(np.abs(solution.gram.scale**2 - gram.diagonal()), solution.gram.scale**2) ** 0.5
+    moved = EPS / 2 * norms(move[:, None] * theta) * gram[0, 0] ** 0.5
+    column, target = solution.noise[:2]
+    arrays["noise"] = _rounded(np.hypot([column, target], [share * target, moved]), 12)
     return arrays
 
 
@@ -80,7 +83,7 @@ def restore(arrays: dict[str, Array], rows: RowSource, alpha: float) -> Solution
         solution = replace(
             Solution.start(problem, "loaded", theta, factor, gram.scale),
             unit=gram.rounding,
-            noise=np.array([arrays["noise"], 0 * arrays["noise"]]),
+            noise=arrays["noise"],
             gram=gram,
             plain=plain[0] if plain else None,
         )

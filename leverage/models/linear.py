@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
@@ -51,8 +50,9 @@ class Linear(Model):
 
     def save(self, file: File) -> None:
         """Write the model to one .npz file that holds no training row; see `load`."""
-        saved = import_module("leverage.models.saved")  # which knows every kind of linear model
-        archive.write(file, *saved.packed(self))
+        from leverage.models.saved import packed  # which imports every kind of linear model
+
+        archive.write(file, *packed(self))
 
     def attach(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """This model with its training rows again, after `load`.
@@ -103,8 +103,9 @@ class Linear(Model):
         """A model without rows is pickled as what its file would hold."""
         if self._rows.readable:
             return super().__reduce_ex__(protocol)
-        saved = import_module("leverage.models.saved")
-        return saved.unpacked, saved.packed(self)
+        from leverage.models.saved import packed, unpacked
+
+        return unpacked, packed(self)
 
     @property
     def _lead(self) -> int:

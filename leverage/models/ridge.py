@@ -47,7 +47,15 @@ class Ridge(Linear):
     def exact(self) -> bool:
         return self._origin is None
 
-    def forget(self, rows: Any, *, X: Any = None, y: Any = None, sample_weight: Any = None, solver: str = "auto") -> Self:
+    def forget(
+        self,
+        rows: Any,
+        *,
+        X: Any = None,
+        y: Any = None,
+        sample_weight: Any = None,
+        solver: str = "auto",
+    ) -> Self:
         """The model retrained without these rows, as accurate as a fit from the start.
 
         Args:

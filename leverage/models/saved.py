@@ -35,7 +35,9 @@ def _settings(recipe: dict[str, Any] | None) -> Any:
     """A scikit-learn estimator's settings as JSON, whose own keys would turn classes into text."""
     if recipe is not None and isinstance(weights := recipe.get("class_weight"), dict):
         recipe = recipe | {"class_weight": list(weights.items())}
-    return json.loads(json.dumps(recipe, default=lambda item: getattr(item, "tolist", lambda: None)()))
+    return json.loads(
+        json.dumps(recipe, default=lambda item: getattr(item, "tolist", lambda: None)())
+    )
 
 
 def _storable(model: Ridge) -> Solution | None:

@@ -1,0 +1,156 @@
+"""A loaded model answers from the forget rows alone, or says that it cannot."""
+
+import pickle
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from sklearn.linear_model import RidgeClassifier
+
+import leverage as lv
+from tests.ridge.measures import coef_excess
+from tests.ridge.oracles import relative
+from tests.ridge.problems import around, hard_cases
+
+
+def plain(**settings):
+    rng = np.random.default_rng(0)
+    return around(rng, 3 + rng.standard_normal((60, 5)), m=7, outputs=2, **settings)
+
+
+def brought(case, rows=None):
+    values = case.part(case.rows if rows is None else rows)
+    return dict(zip(("X", "y", "sample_weight"), values, strict=True))
+
+
+@given(hard_cases())
+def test_a_loaded_model_meets_the_standard_or_refuses(reload, case):
+    model = reload(case.fit())
+    try:
+        smaller = model.forget(case.rows, **brought(case))
+    except lv.PrecisionError:
+        smaller = model.attach(case.X, case.y, case.weights).forget(case.rows)
+    assert coef_excess(smaller, case.retrained) <= 1
+
+
+@given(hard_cases(), st.booleans())
+def test_a_file_between_two_deletions(reload, case, attached):
+    assume(len(case.rows) > 1)
+    first, second = case.rows[1:], case.rows[:1]  # a twisted row goes last
+    try:
+        model = case.fit() if attached else reload(case.fit())
+        model = reload(model.forget(first, **brought(case, first)))
+        smaller = model.forget(second, **brought(case, second))
+    except lv.PrecisionError:
+        assume(False)
+    assert coef_excess(smaller, case.retrained) <= 1
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("weights", [None, np.linspace(0, 2, 60)])
+def test_splits_and_sweeps_need_only_the_forget_rows(reload, weights, intercept):
+    case = plain(weights=weights, intercept=intercept)
+    ours, full = lv.split(reload(case.fit()), case.rows, **brought(case)), case.split()
+    rhos = full.rho_max * np.array([0.1, 0.9])
+    for name in ("rho_max", "K_ff", "residual_original", "residual_retrained"):
+        assert relative(getattr(ours, name), getattr(full, name)) <= 1e-11
+    for got, wanted in [
+        (ours.sweep(rhos), full.sweep(rhos)),
+        *((ours.gap(m), full.gap(m)) for m in (lv.GradDiff(rhos[0]), lv.NPO(rhos[0], 0.1))),
+    ]:
+        for name in ("rms_forget", "rms_retain"):
+            assert relative(getattr(got, name), getattr(wanted, name)) <= 1e-9
+    gap, expected = (split.gap(lv.GradDiff(rhos[0])) for split in (ours, full))
+    assert relative(gap.bound_retain, expected.bound_retain) <= 1e-9
+    assert relative(gap.on(case.X), expected.on(case.X)) <= 1e-9
+    for needs_rows in (lambda: gap.retain, lambda: ours.K_rf, lambda: lv.leave_out(ours.model).hat):
+        with pytest.raises(lv.PrecisionError, match="attach"):
+            needs_rows()
+
+
+def test_a_chain_of_files(reload):
+    case = plain()
+    model = case.fit()
+    for row in case.rows:
+        model = reload(model).forget([row], **brought(case, [row]))
+    assert coef_excess(pickle.loads(pickle.dumps(model)), case.retrained) <= 1
+
+
+def test_lost_digits_are_refused(reload):
+    case = plain()
+    case.X[case.rows[0], 2] = 999999999
+    with pytest.raises(lv.PrecisionError, match="attach"):
+        reload(case.fit()).forget(case.rows, **brought(case))
+
+
+def test_other_rows_are_refused(reload):
+    case = plain()
+    model, X, y = reload(case.fit()), case.X, case.y
+    for given_X, given_y in [(X[[4]], y[[4]]), (np.nextafter(X[[3]], 9), y[[3]]), (X[[3]], y[[4]])]:
+        with pytest.raises(ValueError, match="under the id 3"):
+            model.forget([3], X=given_X, y=given_y)
+    with pytest.raises(ValueError, match="under the id 3"):
+        model.forget([3], X=X[[3]], y=y[[3]], sample_weight=[2.0])
+    with pytest.raises(ValueError, match="position 1 that is not among"):
+        model.forget([3], X=X[3:5], y=y[3:5])
+    with pytest.raises(ValueError, match="both X= and y="):
+        model.forget([3])
+    smaller = reload(model.forget([3, 8], X=X[[8, 3]], y=y[[8, 3]]))
+    with pytest.raises(ValueError, match="3, which is already forgotten"):
+        smaller.forget([3], X=X[[3]], y=y[[3]])
+    with pytest.raises(ValueError, match="under the id 0"):
+        model.attach(X[::-1], y[::-1])
+    with pytest.raises(ValueError, match="Pass the 58 rows that the model holds, or all 60"):
+        smaller.attach(X[1:], y[1:])
+
+
+@pytest.mark.parametrize("form", [np.array, sp.csr_array, lambda X: da.from_array(X, (25, -1))])
+@pytest.mark.parametrize("whole", [True, False])
+def test_attach_takes_the_remaining_rows_or_all_with_some_erased(reload, form, whole):
+    case = plain(weights=np.linspace(1, 2, 60))
+    first, second = case.rows[:3], case.rows[3:]
+    model = reload(case.fit().forget(first))
+    arrays = [np.array(a) for a in (case.X, case.y, case.weights)]
+    for array in arrays:
+        array[first] = np.nan
+    X, y, weights = arrays if whole else (np.delete(a, first, axis=0) for a in arrays)
+    smaller = model.attach(form(X), y, weights).forget(second, solver="qr")
+    assert coef_excess(smaller, case.retrained) <= 1
+    assert np.array_equal(smaller.ids, case.kept)
+
+
+def test_frames_are_matched_by_label(reload):
+    case = plain()
+    X = pd.DataFrame(case.X, [f"user{i}" for i in range(60)], list("abcde"))
+    y, gone = pd.DataFrame(case.y, X.index), X.index[case.rows]
+    model = reload(lv.ridge(X, y))
+    assert coef_excess(model.forget(gone, X=X.loc[gone], y=y.loc[gone]), case.retrained) <= 1
+    shuffled = X.sample(frac=1, random_state=0)
+    attached = model.attach(shuffled, y.loc[shuffled.index])
+    assert coef_excess(attached.forget(gone, solver="qr"), case.retrained) <= 1
+    with pytest.raises(ValueError, match="column 'e' where"):
+        model.predict(X[list("edcba")])
+
+
+def test_logistic_and_wide_models_predict_and_need_attach_to_forget(reload):
+    X = np.random.default_rng(0).standard_normal((30, 40))
+    for fit, y in [(lv.ridge, X[:, 0]), (lv.logistic, np.array(list("abc") * 10))]:
+        model = reload(original := fit(X, y))
+        assert np.array_equal(model.predict(X), original.predict(X))
+        with pytest.raises(lv.PrecisionError, match="attach"):
+            model.forget([0], X=X[:1], y=y[:1])
+        assert relative(model.attach(X, y).forget([0]).coef, fit(X[1:], y[1:]).coef) <= 1e-8
+
+
+def test_a_ridge_classifier_keeps_its_labels_and_settings(reload):
+    X, y = plain().X, np.array(list("abc") * 20)
+    model = reload(lv.from_sklearn(RidgeClassifier(alpha=3.0).fit(X, y), X, y))
+    ours = lv.to_sklearn(model.forget([0, 1], X=X[:2], y=y[:2]))
+    refit = RidgeClassifier(alpha=3.0).fit(X[2:], y[2:])
+    assert ours.get_params() == refit.get_params()
+    assert relative(ours.coef_, refit.coef_) <= 1e-11
+    assert np.array_equal(ours.predict(X), refit.predict(X))
