@@ -31,7 +31,7 @@ def normal_equations(X, y):
 
 def tall_skinny_qr(X, y):
     """`da.linalg.lstsq` keeps Q, which is as large as X; with y as a column, R is enough."""
-    upper = da.linalg.qr(da.column_stack([X, y]).rechunk({1: -1}))[1].compute()
+    upper = da.linalg.qr(da.hstack([X, y[:, None]]).rechunk({1: -1}))[1].compute()
     return np.linalg.solve(upper[:D, :D], upper[:D, D])
 
 
