@@ -1,7 +1,6 @@
 """Races between leverage and its peers: `pytest bench` ends with one table of ratios."""
 
 import time
-from statistics import median
 
 import pytest
 
@@ -10,31 +9,33 @@ from leverage.data.tables import text
 RESULTS = []
 
 
-def seconds(job, budget=1.0):
-    """The median time of a job: at least three calls unless one takes over five seconds."""
+def seconds(job, budget):
+    """The times of at least three calls, unless one takes over five seconds."""
+    time.sleep(0.12)  # for the other side's BLAS threads to stop spinning
     times = []
     while not times or sum(times) < (5 if len(times) < 3 else budget):
         start = time.perf_counter()
         job()
         times.append(time.perf_counter() - start)
-    return median(times)
+    return times
 
 
 @pytest.fixture
 def race(benchmark):
-    """race(job, ours, {peer's name: callable}, target): time each in one run, and note the ratios.
+    """race(job, ours, {peer's name: callable}, target): note the ratios of their best times.
 
     A test checks beforehand that all reach equal accuracy. Call it once a test.
     """
 
-    def run(job, ours, peers, target=2.0):
+    def run(job, ours, peers, target=2.0, budget=0.5):
+        time.sleep(0.12)
         start = time.perf_counter()
         ours()
-        rounds = int(min(max(1 / (time.perf_counter() - start), 3), 300))
+        rounds = int(min(max(budget / (time.perf_counter() - start), 3), 300))
         benchmark.pedantic(ours, rounds=rounds)
-        own = benchmark.stats.stats.median
+        own = benchmark.stats.stats.min
         for name, peer in peers.items():
-            other = seconds(peer)
+            other = min(seconds(peer, budget))
             goal = target[name] if isinstance(target, dict) else target
             RESULTS.append((job, name, 1e3 * own, 1e3 * other, other / own, goal))
 
