@@ -102,7 +102,9 @@ class Curvature:
             )
         few = outputs <= min(DENSE, theta.size, BATCH // theta.size)
         if few and self.kind == "ggn" and shift.min() == shift.max() > 0:
-            return LowRank(Spectrum.of(np.concatenate(list(self.rows.roots()))), shift[0])
+            spectrum = Spectrum.of(np.concatenate(list(self.rows.roots())))
+            if 1e4 * EPS * spectrum.values.max(initial=0) < shift[0]:  # or rounding hides the rest
+                return LowRank(spectrum, shift[0])
         if theta.size > DENSE:
             return None
         if self.kind == "ggn":
@@ -128,7 +130,12 @@ class Curvature:
         """H⁻¹ right in the shape of θ, and the relative residual."""
         if self.factor is not None:
             return self.factor.solve(right.reshape(-1, 1)).reshape(right.shape), 0.0
-        with explained(self.rows.model):
-            x = krylov.solve(self.times, right.ravel(), self.precondition)
-        left = np.linalg.norm(self.times(x) - right.ravel()) / (np.linalg.norm(right) + 1e-300)
-        return x.reshape(right.shape), float(left)
+        x, residual = np.zeros(right.size), right.ravel()
+        for _ in range(3):  # a feature in large units stops the first solve early
+            with explained(self.rows.model):
+                x += krylov.solve(self.times, residual, self.precondition)
+            residual = right.ravel() - self.times(x)
+            left = krylov.relative(residual, right.ravel(), self.precondition)
+            if left <= 100 * krylov.TOLERANCE:
+                break
+        return x.reshape(right.shape), left

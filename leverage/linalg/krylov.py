@@ -54,6 +54,18 @@ def confined(times: Operator, free: Operator, outside: float) -> Operator:
     return product
 
 
+def relative(residual: Array, right: Array, precondition: Operator | None) -> float:
+    """‖residual‖ / ‖right‖, or a tenth of that ratio in the preconditioner's norm if it is more.
+
+    One feature in large units rules the plain norm, and would hide the error in all the others.
+    """
+    plain = float(np.linalg.norm(residual) / (np.linalg.norm(right) + 1e-300))
+    if precondition is None:
+        return plain
+    squares = abs(residual @ precondition(residual)) / (abs(right @ precondition(right)) + 1e-300)
+    return max(plain, float(squares) ** 0.5 / 10)
+
+
 def solve(
     times: Operator,
     right: Array,
@@ -95,7 +107,7 @@ def resolve(
     def residual(index: int) -> tuple[Array, float]:
         right = constant + rhos[index] * slope
         out = right - mix[index] @ by_h + rhos[index] * (mix[index] @ by_f)
-        return out, float(np.linalg.norm(out) / (np.linalg.norm(right) + 1e-300))
+        return out, relative(out, right, precondition)
 
     for _ in range(60):
         if new is not None:
@@ -157,8 +169,9 @@ def top(
         if not by_f.any():
             return Top(0.0, 0.0, vector)
         value = float(vector @ by_f / (vector @ by_h))
-        scale = max(abs(value), floor) * float(np.linalg.norm(by_h))
-        left = float(np.linalg.norm(by_f - value * by_h)) / scale
+        residual = by_f - value * by_h
+        left = relative(residual, max(abs(value), floor) * by_h, precondition)
+        scale = float(np.linalg.norm(residual)) / left if left else 1.0
         if left <= tolerance and attempt:
             return Top(value, left, vector)
         if attempt > 1:  # LOBPCG only stalls on an indefinite H, where this raises

@@ -1,5 +1,7 @@
 """Forecasts on logistic models, against dense formulas and the true stationary point."""
 
+from contextlib import nullcontext, suppress
+
 import numpy as np
 import pytest
 from flint import arb, arb_mat, ctx
@@ -125,3 +127,20 @@ def test_statement_29_a_whole_class_needs_a_penalised_intercept(classes):
     rho = split.rho_max / 2
     wanted = forecast(case, parameters(split.retrained), rho, "penalised")
     assert_close(split.gap(lv.GradDiff(rho)).retain, wanted, 1e-6)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize(("start", "unit"), [(2000, 3), (0, 1e5), (1.7e9, 1e7)])
+def test_one_large_feature_of_wide_x_does_not_hide_the_others(start, unit, intercept, monkeypatch):
+    rng = np.random.default_rng(0)
+    X, y = 1.0 * (rng.random((60, 200)) < 0.03), np.arange(60) % 2
+    X[:, 0] = start + unit * rng.standard_normal(60)
+    model = lv.logistic(X, y, intercept=intercept)
+    truth = lv.split(model, range(8))
+    wanted = truth.rho_max, truth.K_ff
+    monkeypatch.setattr(Logistic, "_inverse", lambda _: None)
+    monkeypatch.setattr("leverage.analysis.curvature.DENSE", 100)
+    split = lv.split(model, range(8))
+    assert_close(split.K_ff, wanted[1], 1e-4)
+    with suppress(lv.PrecisionError) if start > 1e9 else nullcontext():
+        assert_close(split.rho_max, wanted[0], 1e-4)
