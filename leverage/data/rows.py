@@ -87,6 +87,12 @@ class Rows:
         """A copy of the rows that stand at these places among ours."""
         return self.store.read(self.slots_at(ranks))
 
+    def stored(self, ranks: Array) -> Block:
+        """`take`, which leaves sparse rows sparse."""
+        store = self.store
+        read = store.compressed if isinstance(store, SparseStore) else store.read
+        return read(self.slots_at(ranks))
+
     @contextmanager
     def unwatched(self) -> Iterator[None]:
         """Skip the checks during the first fit, when the caller cannot have changed X yet."""

@@ -18,6 +18,11 @@ def is_sparse(x: Any) -> bool:
     return not isinstance(x, np.ndarray) and scipy.sparse.issparse(x)
 
 
+def dense(x: Any) -> Array:
+    """A block as an array, whether it is sparse or not."""
+    return np.asarray(x.toarray() if is_sparse(x) else x)
+
+
 def like(x: Sparse, data: Array) -> Sparse:
     """The pattern of x with other entries."""
     return scipy.sparse.csr_array((data, x.indices, x.indptr), shape=x.shape)

@@ -11,6 +11,7 @@ from leverage.data.archive import File
 from leverage.data.rows import Rows
 from leverage.linalg.arrays import Array, frozen
 from leverage.linalg.problem import Frame
+from leverage.linalg.sparse import dense
 from leverage.models.base import CACHE, Model, Tape
 
 
@@ -27,7 +28,7 @@ class LinearTape(Tape):
 
     def jacobian(self) -> Array:
         k, c = self.outputs.shape
-        return np.kron(self.frame.design(self.x), np.eye(c)).reshape(k, c, -1)
+        return np.kron(self.frame.design(dense(self.x)), np.eye(c)).reshape(k, c, -1)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

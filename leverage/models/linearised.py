@@ -11,25 +11,30 @@ from leverage.models.base import BATCH, Model, Tape
 
 
 class Batches:
-    """Rows for many passes. They are copied if as small as a batch, and else read each time."""
+    """Rows for many passes. They are copied if as small as a batch, and else read each time.
+
+    Sparse rows stay sparse, as one batch, for a model that takes them so.
+    """
 
     def __init__(self, model: Model, rows: Rows) -> None:
         self.model, self.rows = model, rows
         self.targets, weights = rows.targets()
         self.weights = np.ones(len(rows)) if weights is None else weights
-        small = len(rows) <= max(model._batch, BATCH // rows.shape[1])
-        self.kept = rows.dense().x if small else None
+        sparse = rows.sparse and model._takes_sparse and not rows.distributed
+        self.height = len(rows) if sparse else model._batch
+        self.kept = rows.stored(np.arange(len(rows))).x if sparse else None
+        if not sparse and len(rows) <= max(model._batch, BATCH // rows.shape[1]):
+            self.kept = rows.dense().x
 
     def inputs(self, size: int | None = None) -> Iterator[tuple[slice, Array]]:
         """The inputs, at most this many rows at a time, with their places among the rows."""
-        size, start = size or self.model._batch, 0
+        size, start = size or self.height, 0
         if self.kept is None:
             parts = (block.x for block in self.rows.blocks(min(size, self.model._batch // 4 + 1)))
         else:
-            parts = (self.kept[top : top + size] for top in range(0, len(self.kept), size))
+            parts = (self.kept[top : top + size] for top in range(0, len(self.rows), size))
         for x in parts:
-            yield slice(start, start + len(x)), x
-            start += len(x)
+            yield slice(start, start := start + x.shape[0]), x
 
 
 class Linearised:
@@ -39,7 +44,7 @@ class Linearised:
         self.batches, self.theta = batches, theta
         self.model, self.loss = batches.model, batches.model._loss
         self._kept = None
-        if len(batches.rows) <= self.model._batch:
+        if len(batches.rows) <= batches.height:
             self._kept = list(self._tapes())
 
     def _tapes(self) -> Iterator[tuple[slice, Tape]]:

@@ -15,6 +15,7 @@ from leverage.data.rows import Rows
 from leverage.data.tables import Ranking, quality
 from leverage.errors import UnstableError
 from leverage.linalg.arrays import Array
+from leverage.linalg.sparse import TERMS, dense, is_sparse
 from leverage.methods import Method
 from leverage.reporting.entry import Entry, read_limits
 from leverage.reporting.measures import MEASURES, Measured, check, columns, encoded, measure
@@ -48,14 +49,16 @@ class Auditor:
     def __init__(self, split: Split, test: Any) -> None:
         self.split, self.local, model = split, split._local, split.model
         self.kind = "values" if model.classes is None else "logits"
+        self.height = max(1, min(model._batch // 4, READ // model._rows.shape[1]))
 
         def retrained(x: Array) -> Array:
             return split.retrained._tape(split.retrained._theta, x).outputs
 
         def training(rows: Rows) -> Part:
             def over(function: Callable[[Array], Array]) -> Array:
-                size = max(1, min(model._batch // 4, READ // rows.shape[1]))
-                return np.concatenate([function(block.x) for block in rows.blocks(size)])
+                sparse = rows.sparse and model._takes_sparse and not rows.distributed
+                blocks = rows.compressed(TERMS) if sparse else rows.blocks(self.height)
+                return np.concatenate([function(block.x) for block in blocks])
 
             return Part(over, rows.targets()[0], over(retrained))
 
@@ -91,7 +94,11 @@ class Auditor:
 
     def observe(self, name: str, model: Subject, argument: str) -> Entry:
         def batch(x: Array) -> Array:
-            outputs, shape = columns(model.function(x), argument), (len(x), self.split.model._width)
+            shape = (x.shape[0], self.split.model._width)
+            if is_sparse(x) and not model.takes_sparse:
+                tops = range(0, shape[0], self.height)
+                return np.concatenate([batch(dense(x[top : top + self.height])) for top in tops])
+            outputs = columns(model.function(x), argument)
             if outputs.shape != shape:
                 raise ValueError(
                     f"{argument} gives outputs of shape {outputs.shape} where the original gives "

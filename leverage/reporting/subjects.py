@@ -26,6 +26,7 @@ class Subject(NamedTuple):
     source: str
     function: Function  # from float64 rows to unchecked outputs
     only_probabilities: bool = False  # its logits are known only up to a constant in each row
+    takes_sparse: bool = False  # otherwise sparse rows are made dense for it, a few at a time
 
 
 def subject(local: Local, given: Any, name: str) -> Subject:
@@ -35,7 +36,7 @@ def subject(local: Local, given: Any, name: str) -> Subject:
     _check_fit(model, given, name)
     if isinstance(given, Model):
         source = f"a {type(given).__name__} model" if given._origin is None else given._origin
-        return Subject(given._qualified(source), given.outputs)
+        return Subject(given._qualified(source), given.outputs, takes_sparse=True)
     source, x = type(given).__name__, _probe(local.rest)
     if torch is not None and isinstance(given, torch.nn.Module):
         with suppress(ValueError):  # another architecture is simply called

@@ -10,6 +10,7 @@ def route(request, monkeypatch):
     """A factor for each step; a costly, sampled one over streamed rows; no QR; or no factor."""
     if request.param == "secant":
         monkeypatch.setattr(objective, "KEPT", 0)
+        monkeypatch.setattr(objective, "STORED", 0)
         monkeypatch.setattr(inverse, "factor_costs", lambda _, k: (3e6 if k < 1e4 else 1e6, 1e6))
     elif request.param == "damped":
         monkeypatch.setattr(inverse, "orthogonal", lambda *_: False)

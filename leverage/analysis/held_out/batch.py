@@ -7,21 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from leverage.data.rows import Rows
-from leverage.data.stores import SparseStore
 from leverage.linalg.arrays import Array
 from leverage.linalg.problem import Block, Frame
 
 THIN = 1 / 16
 """The share of entries up to which a sparse product beats a dense one."""
-
-
-def fetch(rows: Rows, ranks: Array) -> Block:
-    """`rows.take`, which leaves sparse rows sparse."""
-    store = rows.store
-    return (store.compressed if isinstance(store, SparseStore) else store.read)(
-        rows.slots_at(ranks)
-    )
 
 
 class Layout(NamedTuple):

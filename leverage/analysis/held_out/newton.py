@@ -6,12 +6,12 @@ With Z the whitened Jacobian of a group, R = √w SᵀZ and b = Zᵀwδ, the whi
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from leverage.analysis.held_out.base import BLOCK, Route
-from leverage.analysis.held_out.batch import Batch, Layout, Stack, fetch
+from leverage.analysis.held_out.batch import Batch, Layout, Stack
 from leverage.data.groups import Groups
 from leverage.linalg.arrays import Array, check_size, norms
 from leverage.linalg.factors import Factor, Triangular, cholesky, triangle
@@ -82,7 +82,7 @@ class OneStep(Route):
             Frame(self.model._lead), height, max(height, self.rank // self.model._width)
         )
         for which, ranks in self.groups.batches(height):
-            yield Batch(which, ranks, partial(fetch, self.rows), layout)
+            yield Batch(which, ranks, self.rows.stored, layout)
 
     @cached_property
     def _root(self) -> Array:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from leverage.analysis.held_out.batch import Batch, Layout, fetch
+from leverage.analysis.held_out.batch import Batch, Layout
 from leverage.analysis.held_out.remote import Plan
 from leverage.data.groups import Groups
 from leverage.data.partitioned import Partitioned
@@ -38,7 +38,7 @@ class Reader:
 
     def _batches(self, chosen: Array | None) -> Iterator[Batch]:
         for which, ranks in self.groups.batches(self.layout.height, chosen):
-            yield Batch(which, ranks, partial(fetch, self.rows), self.layout)
+            yield Batch(which, ranks, self.rows.stored, self.layout)
 
     def each(
         self, function: Callable[[Batch], T], chosen: Array | None = None

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from leverage.analysis.held_out.batch import Batch, Layout, fetch
+from leverage.analysis.held_out.batch import Batch, Layout
 from leverage.data.groups import Groups
 from leverage.data.partitioned import Partitioned, _joined
 from leverage.data.rows import Rows
@@ -32,7 +32,7 @@ WAVES = 8
 
 
 def _take(part: Rows, ranks: Array) -> Block:
-    return fetch(part, ranks - part.start)
+    return part.stored(ranks - part.start)
 
 
 def _on_partition(

@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from leverage.linalg import sparse
 from leverage.linalg.arrays import Array
 from leverage.linalg.factors import triangle
 from leverage.linalg.problem import Frame
-from leverage.models.entropy.objective import KEPT, Objective, Point
+from leverage.models.entropy.objective import KEPT, Objective, Point, squared
 
 GOLDEN = 0.6180339887498949
 
@@ -35,7 +36,7 @@ class Terms(NamedTuple):
 
     def roots(self, design: Array, classes: int) -> Array:
         """Rows A whose AᵀA is the sum of the terms, over the first classes."""
-        among = np.arange(classes)
+        among, design = np.arange(classes), sparse.dense(design)
         signs = 1.0 * (self.first[:, None] == among) - (self.second[:, None] == among)
         signs *= np.sqrt(self.weight)[:, None]
         return np.reshape(signs[:, :, None] * design[:, None], (-1, classes * design.shape[1]))
@@ -106,13 +107,13 @@ class Hessian:
         """What the rows add to the diagonal, as (classes, p)."""
         out = np.zeros((objective.size, len(self.order)))
         for rows, x in objective.blocks():
-            out += objective.frame.transposed_times(x * x, self.variances[rows])
+            out += objective.frame.transposed_times(squared(x), self.variances[rows])
         return out.T
 
     def sampled(self, objective: Objective, diagonal: Array, times: float) -> "Hessian":
         """With about `times` terms a parameter, drawn by their share of the diagonal."""
         units = times / (diagonal + objective.penalty.T).T
-        scores = [objective.frame.times(x * x, units) for _, x in objective.blocks()]
+        scores = [objective.frame.times(squared(x), units) for _, x in objective.blocks()]
         return Hessian(*self._parts, np.concatenate(scores))
 
     @property
@@ -140,7 +141,8 @@ class Hessian:
     def matrix(self, objective: Objective) -> Array:
         """The upper triangle of the Hessian, with the penalty."""
         rank, p = self.rank, objective.size
-        out = self._whole(objective) if self.scores is None else self._by_pairs(objective)
+        whole = self.scores is None and not objective.sparse
+        out = self._whole(objective) if whole else self._by_pairs(objective)
         np.einsum("kjlj->klj", out)[...] += self.coupling[..., None] * objective.penalty[:, 0]
         return out.reshape(rank * p, rank * p)
 
@@ -161,15 +163,19 @@ class Hessian:
 
     def _by_pairs(self, objective: Objective) -> Array:
         rank, p = self.rank, objective.size
-        out, height = np.zeros((rank, p, rank, p)), max(KEPT // p, p)
+        out, height = np.zeros((rank, p, rank, p)), max(int(KEPT / objective.filled), p)
         for k, terms in enumerate(self.terms()):
             edges = np.searchsorted(terms.second, np.arange(rank + 2))
             for other in range(k + 1, rank + 1):
                 for top in range(edges[other], edges[other + 1], height):
                     part = terms.only(slice(top, min(top + height, edges[other + 1])))
                     root = objective.design(part.row)
-                    root *= np.sqrt(part.weight)[:, None]
-                    gram = root.T @ root
+                    if objective.sparse:
+                        gram = np.zeros((p, p))
+                        sparse.add_gram(gram, sparse.scaled(root, np.sqrt(part.weight)))
+                    else:
+                        root *= np.sqrt(part.weight)[:, None]
+                        gram = root.T @ root
                     out[k, :, k] += gram
                     if other < rank:
                         out[other, :, other] += gram

@@ -23,7 +23,8 @@ PRODUCT = 6e-3
 
 def pass_cost(objective: Objective) -> float:
     entry = (0.4 + 0.06 * objective.width) * (30 if objective.precise else 1)
-    return 6e4 + objective.n * (objective.size * entry + 30 * objective.width)
+    entry *= 5 if objective.sparse else 1
+    return 6e4 + objective.n * (objective.filled * entry + 30 * objective.width)
 
 
 def factor_costs(objective: Objective, times: float) -> tuple[float, float]:
@@ -33,6 +34,10 @@ def factor_costs(objective: Objective, times: float) -> tuple[float, float]:
     factor = PRODUCT * size**3 + 10 * size**2
     terms = min(times * size, n * pairs)
     drawing = 3 * pass_cost(objective) + pairs * (3e4 + 10 * n)
+    if objective.sparse:
+        filled, factor = objective.filled, factor + pairs * (5e5 + 3 * p**2)
+        term = 100 + 20 * filled + min(3 * filled**2, p * (PRODUCT * p + 2))
+        return factor + n * pairs * term, factor + terms * term + drawing
     return (
         factor + n * size * (PRODUCT * (size + p * (rank > 1)) + 2),
         factor + terms * p * (PRODUCT * p + 2) + drawing,

@@ -10,13 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from leverage.data.rows import Rows
-from leverage.linalg import compensated
+from leverage.linalg import compensated, sparse
 from leverage.linalg.arrays import Array, gaussian
 from leverage.linalg.problem import CACHED, Block, Frame, Problem
 from leverage.models.losses import Sigmoid, Softmax
 
 KEPT = 2**20
 """Entries up to which the rows are read once and kept as one block."""
+STORED = 4 * KEPT
+"""The same for the entries that sparse rows store. A copy of them costs several passes."""
 OFFSET = 16
 """How many times its spread a feature may lie from zero before it is shifted."""
 
@@ -42,11 +44,18 @@ def centred(theta: Array) -> Array:
     return theta if width == 1 else theta - theta.sum(axis=1, keepdims=True) / width
 
 
+def squared(x: Array) -> Array:
+    """Each entry of a dense or a sparse block times itself."""
+    block: sparse.Sparse = x
+    out: Array = sparse.like(block, block.data**2) if sparse.is_sparse(x) else x * x
+    return out
+
+
 class Runs(Rows):
     """Rows whose blocks end at each forgotten row, so that none is a copy."""
 
     def _spans(self, rows: int) -> Iterator[Array | slice]:
-        edges = [-1, *self.marked.tolist(), len(self.store.x)]
+        edges = [-1, *self.marked.tolist(), self.store.shape[0]]
         for hole, stop in pairwise(edges):
             yield from (slice(top, min(top + rows, stop)) for top in range(hole + 1, stop, rows))
 
@@ -99,6 +108,7 @@ class Objective:
     """Σ wᵢ ℓᵢ + alpha‖θ‖²/2 for the length of one call, in which X is checked once.
 
     Attributes:
+        filled: The entries that a row stores, on average. Blocks are CSR arrays if X is sparse.
         screen: A quicker check of X than its fingerprints, if an earlier call left one.
         precise: Whether gradients are summed with about 40 extra bits.
     """
@@ -112,16 +122,24 @@ class Objective:
         self.counted = slice(None) if weights is None else weights > 0
         self.penalty = np.full((self.size, 1), alpha)
         self.penalty[: int(free)] = 0.0
-        self.free, self.precise, self.small = free, False, self.n * self.size <= KEPT
+        self.free, self.precise, self.sparse = free, False, rows.sparse
+        self.filled = 1 + rows.store.x.nnz / rows.store.shape[0] if self.sparse else self.size
+        self.small = self.n * self.filled <= (STORED if self.sparse else KEPT)
         self.screen: Screen | None = None
         self._checked = False
         runs = rows.others and self.n * self.size > CACHED // 8 * len(rows.marked)
+        runs &= not self.sparse
         kind = Runs if runs else Rows
         self._source = kind(copy(rows.store), rows.marked, rows.others, rows.weighty)
         # Blocks that are copies must fit the inner cache; views gain more from BLAS threads.
         views = runs and frame.x_shift is None and rows.store.x.dtype == np.float64
         self._entries = KEPT if views else CACHED // 2
-        self._kept = frame.centre(rows.dense().x) if self.small else None
+        self._kept = frame.centre(rows.stored(np.arange(self.n)).x) if self.small else None
+
+    def _raw(self, entries: int) -> Iterator[Block]:
+        if self.sparse:  # each block costs a sweep over the columns too
+            return self._source.compressed(int(max(KEPT, 4 * self.size) / self.filled) + 1)
+        return self._source.blocks(max(entries // self.size, 16))
 
     def blocks(self, entries: int = CACHED // 2) -> Iterator[tuple[slice, Array]]:
         """The centred inputs, with their places among the rows."""
@@ -130,7 +148,7 @@ class Objective:
             return
         start, screen = 0, None if self._checked else self.screen
         self._source.store.watched &= screen is None  # on our own copy of the store
-        for block in self._source.blocks(max(entries // self.size, 16)):
+        for block in self._raw(entries):
             x = self.frame.centre(block.x)
             places = slice(start, start := start + x.shape[0])
             if screen is not None:
@@ -143,10 +161,10 @@ class Objective:
         return self.blocks(self._entries)
 
     def design(self, ranks: Array) -> Array:
-        """The design rows that stand at these places."""
+        """The design rows that stand at these places, sparse if X is."""
         if self._kept is not None:
             return Frame(self.frame.lead).design(self._kept[ranks])
-        return self.frame.design(self._source.take(ranks).x)
+        return self.frame.design(self._source.stored(ranks).x)
 
     def residual(self, logits: Array, rows: slice = slice(None)) -> Array:
         """w · δ."""
@@ -169,7 +187,8 @@ class Objective:
     def _precisely_at(self, theta: Array) -> Point:
         problem, start = Problem(self.rows, self.alpha, self.frame), 0
         logits, high, low = np.empty((self.n, self.width)), self.penalty * theta, np.zeros(())
-        for x, y, _ in self._source.blocks(max(CACHED // 2 // self.size, 8)):
+        blocks = self._source.compressed(sparse.TERMS) if self.sparse else self._raw(CACHED // 2)
+        for x, y, _ in blocks:
             rows = slice(start, start := start + len(y))
             zeros = np.zeros((len(y), self.width))
             logits[rows], design = problem.precise_residual(Block(x, zeros, None), -theta)

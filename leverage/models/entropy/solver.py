@@ -19,7 +19,7 @@ from leverage.linalg.secant import Secants, flatten
 from leverage.models.entropy import inverse as inverses
 from leverage.models.entropy.hessian import Hessian
 from leverage.models.entropy.inverse import Inverse
-from leverage.models.entropy.objective import Objective, Point, Screen, centred
+from leverage.models.entropy.objective import Objective, Point, Screen, centred, squared
 
 PROMISE = 1e-8
 """The largest error of a result; see `Search.error`."""
@@ -223,7 +223,7 @@ class Search:
 
     def failure(self, cause: str) -> PrecisionError:
         objective = self.objective
-        squares = [(x * x) @ np.ones(x.shape[1]) for _, x in objective.blocks()]
+        squares = [squared(x) @ np.ones(x.shape[1]) for _, x in objective.blocks()]
         sizes = np.sqrt(np.concatenate(squares)) * (objective.weights[:, 0] > 0)
         remedy = "Raise alpha, scale the features alike, or drop redundant features."
         if sizes.max() > 1e6 * np.median(sizes[objective.counted]):
