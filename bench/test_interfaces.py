@@ -104,8 +104,8 @@ def test_gap(race, name):
     X, y = arrays(name)
     model, rest = lv.ridge(X, y), [np.delete(a, ROWS, axis=0) for a in (X, y)]
     method = lv.GradDiff(lv.split(model, ROWS).rho_max / 2)
-    peers = {"just one of two refits": lambda: refit(*rest).predict(rest[0])}
-    race(f"split and gap, {name}", lambda: lv.split(model, ROWS).gap(method).retain, peers, 2, 0.05)
+    peers = {"a Ridge refit and predict": lambda: refit(*rest).predict(rest[0])}
+    race(f"split and gap, {name}", lambda: lv.split(model, ROWS).gap(method).retain, peers, 1, 0.05)
 
 
 @pytest.mark.parametrize("name", [name for name in DATA if name != "400 × 6,000"])
@@ -126,7 +126,8 @@ def test_loaded(race, name, tmp_path):
 
 @pytest.mark.parametrize("shape", [(100, 3), (20_000, 10), (2_000, 1_000)])
 def test_compare(race, shape):
-    a, b = np.random.default_rng(0).standard_normal((2, *shape))
+    a, noise = np.random.default_rng(0).standard_normal((2, *shape))
+    b = a + noise / 10
 
     def theirs():
         p, q, gap = log_softmax(a, axis=1), log_softmax(b, axis=1), a - b

@@ -1,5 +1,6 @@
 """The container of a saved model: one .npz of plain arrays and a JSON header, with no pickle."""
 
+import io
 import json
 import os
 import zipfile
@@ -8,6 +9,7 @@ from tokenize import TokenError
 from typing import Any
 
 import numpy as np
+from numpy.lib.format import read_array
 
 from leverage.data.files import replacing
 from leverage.errors import require
@@ -34,10 +36,11 @@ def read(file: File) -> tuple[dict[str, Any], dict[str, Array]]:
     with open(file, "rb") as stream:
         try:
             with zipfile.ZipFile(stream) as archive:
-                if (name := archive.testzip()) is not None:
-                    raise ValueError(f"{name} fails its checksum")
-            stream.seek(0)
-            arrays = dict(np.load(stream, allow_pickle=False))
+                # Only a member that is read to its end has its checksum tested.
+                arrays = {
+                    name.removesuffix(".npy"): read_array(io.BytesIO(archive.read(name)))
+                    for name in archive.namelist()
+                }
             header = json.loads(str(arrays.pop("header")))
             if header["format"] != FORMAT:
                 raise ValueError("it has another format")

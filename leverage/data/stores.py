@@ -74,7 +74,7 @@ class SparseStore(Store):
 
     def compressed(self, slots: Array | slice) -> Block:
         """These rows, with x as a CSR array."""
-        return self._block(slots, self.x[slots].astype(np.float64, copy=False))
+        return self._block(slots, sparse.rows(self.x, slots).astype(np.float64, copy=False))
 
     def read(self, slots: Array | slice) -> Block:
         x, y, w = self.compressed(slots)

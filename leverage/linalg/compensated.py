@@ -47,8 +47,8 @@ def _cut(a: Array, exponents: Array, bits: int) -> list[Array]:
         big = np.ldexp(1.5, exponents + 52 - level * bits)
         top = a + big
         top -= big
+        a = np.subtract(a, top, out=a if slices else None)
         slices.append(top)
-        a = a - top
     return [*slices, a]
 
 

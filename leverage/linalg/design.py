@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -98,13 +98,13 @@ class Frame:
         out: Array = sparse.shifted(x, self.x_shift) if sparse.is_sparse(x) else x - self.x_shift
         return out
 
-    def design(self, x: Array) -> Array:
+    def design(self, x: Array, order: Literal["C", "F"] = "C") -> Array:
         """A new array of the rows (1, x − x_shift)."""
         out: Array
         if sparse.is_sparse(x):
             out = sparse.led(self.centre(x), 1.0) if self.lead else x.copy()
             return out
-        out = np.empty((len(x), self.lead + x.shape[1]))
+        out = np.empty((len(x), self.lead + x.shape[1]), order=order)
         out[:, : self.lead] = 1.0
         if self.x_shift is None:
             out[:, self.lead :] = x
@@ -116,12 +116,13 @@ class Frame:
         """What rounding took from `design(x)`; None if nothing."""
         if self.x_shift is None:
             return None
-        if sparse.is_sparse(x):
-            columns = np.flatnonzero(self.x_shift)
-            error = compensated.two_sum(x[:, columns].toarray(), -self.x_shift[columns])[1]
+        columns, thin = np.flatnonzero(self.x_shift), sparse.is_sparse(x)
+        shifted = x[:, columns].toarray() if thin else x[:, columns]
+        error = compensated.two_sum(shifted, -self.x_shift[columns])[1]
+        if thin:
             return sparse.scattered(error, 1 + columns, 1 + x.shape[1])
-        out = np.zeros((len(x), 1 + x.shape[1]))
-        out[:, 1:] = compensated.two_sum(x, -self.x_shift)[1]
+        out = np.zeros((len(x), 1 + x.shape[1]), order="F")
+        out[:, 1 + columns] = error
         return out
 
     def times(self, centred: Array, theta: Array) -> Array:

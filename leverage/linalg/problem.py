@@ -148,7 +148,7 @@ class Problem:
         self, block: Block, theta: Array, tail: Array | None = None
     ) -> tuple[Array, compensated.Sliced]:
         """y − A(θ + tail) to full relative accuracy for uncentred rows, and their sliced design."""
-        frame, rows = self.frame, self.frame.design(block.x)
+        frame, rows = self.frame, self.frame.design(block.x, "F")  # each column has its own grid
         design = compensated.Sliced(rows, frame.design_error(block.x))
         high, low = compensated.total([block.y, -np.asarray(frame.y_shift), *design.times(-theta)])
         return high + (low if tail is None else low - rows @ tail), design

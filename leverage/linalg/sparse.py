@@ -28,6 +28,18 @@ def like(x: Sparse, data: Array) -> Sparse:
     return scipy.sparse.csr_array((data, x.indices, x.indptr), shape=x.shape)
 
 
+def rows(x: Sparse, span: Array | slice) -> Sparse:
+    """x[span], where a run of rows shares the memory of x."""
+    if not isinstance(span, slice):
+        return x[span]
+    start, stop, _ = span.indices(x.shape[0])
+    if stop - start == x.shape[0]:
+        return x
+    ends = x.indptr[start : stop + 1]
+    parts = x.data[ends[0] : ends[-1]], x.indices[ends[0] : ends[-1]], ends - ends[0]
+    return scipy.sparse.csr_array(parts, shape=(stop - start, x.shape[1]))
+
+
 def scaled(x: Sparse, factors: Array) -> Sparse:
     """Each row times its factor."""
     return like(x, x.data * np.repeat(factors, np.diff(x.indptr)))
@@ -53,15 +65,16 @@ def led(x: Sparse, value: float) -> Sparse:
 
 
 def add_gram(out: Array, x: Sparse) -> None:
-    """out += xᵀx. BLAS is quicker for a row that is over a twentieth full."""
-    d = x.shape[1]
-    full = np.diff(x.indptr) > d / 20
-    light, heavy = (x[~full], x[full]) if full.any() else (x, x[:0])
-    for start in range(0, light.shape[0], TERMS):
-        part = light[start : start + TERMS]
-        product = (part.T @ part).tocoo(copy=False)
-        out[product.col, product.row] += product.data
+    """out += xᵀx. BLAS is quicker for a row that is short, or over a twentieth full."""
+    (k, d), counts = x.shape, np.diff(x.indptr)
+    full = (counts > max(d / 20, 8)) | (d <= 32)
+    heavy = int(np.count_nonzero(full))
+    light, dense = (x[~full], x[full]) if 0 < heavy < k else (x, x)
+    for start in range(0, k - heavy, TERMS):
+        part = rows(light, slice(start, start + TERMS))
+        product = part.T @ part
+        out[np.repeat(np.arange(d), np.diff(product.indptr)), product.indices] += product.data
     height = max(min(d, 1024), 2**18 // d)
-    for start in range(0, heavy.shape[0], height):
-        part = heavy[start : start + height].toarray()
+    for start in range(0, heavy, height):
+        part = rows(dense, slice(start, start + height)).toarray()
         out += part.T @ part

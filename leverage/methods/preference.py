@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from leverage.data import checks
 from leverage.linalg.arrays import Array
@@ -28,7 +28,7 @@ class NPO(Reweighting):
         checks.number(self.beta, "beta", positive=True)
 
     def weight(self, loss: Array, rows: ForgetRows) -> Array:
-        return np.asarray(2 * expit(self.beta * (rows.original_loss - loss)))
+        return np.asarray(2 * scipy.special.expit(self.beta * (rows.original_loss - loss)))
 
     def slope(self, loss: Array, rows: ForgetRows) -> Array:
         weight = self.weight(loss, rows)
@@ -54,7 +54,9 @@ class SimNPO(Reweighting):
         checks.number(self.gamma, "gamma")
 
     def weight(self, loss: Array, rows: ForgetRows) -> Array:
-        return np.asarray(2 * expit(self.beta * (self.gamma - loss / rows.tokens)) / rows.tokens)
+        return np.asarray(
+            2 * scipy.special.expit(self.beta * (self.gamma - loss / rows.tokens)) / rows.tokens
+        )
 
     def slope(self, loss: Array, rows: ForgetRows) -> Array:
         weight = self.weight(loss, rows)

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import expit
+import scipy  # which loads scipy.special on first use
 
 from leverage.linalg.arrays import Array
 
@@ -53,21 +53,24 @@ class Sigmoid(Loss):
 
     def probabilities(self, outputs: Array) -> Array:
         """Of shape (k, 2)."""
-        return np.asarray(expit(np.concatenate([-outputs, outputs], axis=-1)))
+        return np.asarray(scipy.special.expit(np.concatenate([-outputs, outputs], axis=-1)))
 
     def value(self, outputs: Array, targets: Array) -> Array:
         return np.asarray(np.logaddexp(0, (1 - 2 * targets) * outputs)[..., 0])
 
     def gradient(self, outputs: Array, targets: Array) -> Array:
         sign = 1 - 2 * targets
-        return np.asarray(sign * expit(sign * outputs))
+        return np.asarray(sign * scipy.special.expit(sign * outputs))
 
     def curvature(self, outputs: Array) -> Callable[[Array], Array]:
-        variance = expit(outputs) * expit(-outputs)
+        variance = scipy.special.expit(outputs) * scipy.special.expit(-outputs)
         return lambda v: variance * v
 
     def root(self, outputs: Array, columns: Array) -> Array:
-        return np.asarray(np.sqrt(expit(outputs) * expit(-outputs))[..., None] * columns)
+        return np.asarray(
+            np.sqrt(scipy.special.expit(outputs) * scipy.special.expit(-outputs))[..., None]
+            * columns
+        )
 
 
 class Softmax(Loss):

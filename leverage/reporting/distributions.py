@@ -4,6 +4,7 @@ Each row is a distribution: p from the reference and q from the outputs. Arrays 
 where a single column stands for the second of two classes.
 """
 
+from collections.abc import Callable
 from math import factorial
 from typing import NamedTuple
 
@@ -24,7 +25,25 @@ class Difference(NamedTuple):
 
 def minus(a: Array, b: Array) -> Array:
     """a − b, where equal infinities differ by 0."""
-    return np.asarray(np.subtract(a, b, out=np.zeros(a.shape), where=a != b))
+    with np.errstate(invalid="ignore"):
+        out: Array = a - b
+    if np.isnan(out).any():
+        out[a == b] = 0.0
+    return out
+
+
+def _where(usual: Array, values: Array, others: Callable[[], Array]) -> Array:
+    """`np.where`, which computes the others only if some are needed."""
+    return values if usual.all() else np.where(usual, values, others())
+
+
+def _series(t: Array) -> Array:
+    """`np.polyval(SERIES, t)`, without its temporaries."""
+    out = np.full_like(t, SERIES[0])
+    for coefficient in SERIES[1:]:
+        out *= t
+        out += coefficient
+    return out
 
 
 def _log_softmax(logits: Array) -> Array:
@@ -48,15 +67,15 @@ def _difference(logits: Array, reference: Array, gap: Array, rest: Array) -> Dif
     # from the gaps, measured from the gap of the likeliest class.
     gap = (gap - at_top(gap)) + (rest - at_top(rest))
     shift = at_top(log_p) - at_top(log_q)
-    excess = np.where(np.abs(gap) < 1, p * np.expm1(gap), q * np.exp(shift) - p)
+    excess = _where(np.abs(gap) < 1, p * np.expm1(gap), lambda: q * np.exp(shift) - p)
     t = gap - np.log1p(excess.sum(axis=1, keepdims=True))
-    t = np.where((np.abs(shift) < 1) & np.isfinite(t), t, minus(log_q, log_p))
+    t = _where((np.abs(shift) < 1) & np.isfinite(t), t, lambda: minus(log_q, log_p))
 
     # KL = Σ p (eᵗ − 1 − t), in which no term is negative.
     near = np.abs(t) < 1
-    change = np.where(near, p * np.expm1(t), q - p)
-    terms = np.where(near, p * t * t * np.polyval(SERIES, t), change - np.where(p > 0, p * t, 0))
-    terms[np.isneginf(t)] = np.inf  # even if p underflows
+    change = _where(near, p * np.expm1(t), lambda: q - p)
+    terms = _where(near, p * t * t * _series(t), lambda: change - np.where(p > 0, p * t, 0))
+    terms[t == -np.inf] = np.inf  # even if p underflows
     return Difference(change, terms.sum(axis=1), log_q)
 
 

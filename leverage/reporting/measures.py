@@ -15,7 +15,7 @@ from leverage.reporting import distributions
 
 KINDS = ("logits", "probabilities", "values")
 MEASURES = ("accuracy", "loss", "rms", "max", "prob_rms", "prob_max", "l1", "kl")
-BLOCK = 2**16
+BLOCK = 2**15
 """Numbers to work on at a time, so that the temporaries stay small."""
 
 
@@ -59,8 +59,10 @@ class Measured(NamedTuple):
 
 def _spans(values: Array) -> Iterator[tuple[slice, Array]]:
     size = max(1, BLOCK // values.shape[1])
+    order: Any = "F" if size > values.shape[1] else "C"  # NumPy is slow along a short axis
     for start in range(0, len(values), size):
-        yield slice(start, start + size), np.asarray(values[start : start + size], np.float64)
+        span = slice(start, start + size)
+        yield span, np.asarray(values[span], np.float64, order)
 
 
 def _sizes(gaps: Array) -> tuple[Array, Array]:
@@ -129,6 +131,8 @@ def _faults(rows: Array, kind: str) -> Iterator[tuple[Any, str]]:
         yield ~inside.all(axis=1), f"Probabilities lie between 0 and 1. {remedy}"
         if several:
             yield distributions.unnormalised(rows), f"A row of probabilities sums to 1. {remedy}"
+    elif usable.all():
+        return
     elif kind == "values":
         yield ~usable.all(axis=1), f"Values must be finite and at most {checks.LARGEST:g} in size."
     else:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import expit, softmax
+import scipy
 
 from leverage.analysis.local import Local
 from leverage.data.rows import Rows
@@ -147,7 +147,11 @@ def _estimator(model: Model, estimator: Any, x: Array, name: str) -> tuple[str, 
         )
     if len(found) == 2 and model.classes is not None:
         scores, p = (columns(function(x), name) for function in found.values())
-        q = softmax(scores, axis=1) if scores.shape[1] > 1 else expit(np.hstack([-scores, scores]))
+        q = (
+            scipy.special.softmax(scores, axis=1)
+            if scores.shape[1] > 1
+            else scipy.special.expit(np.hstack([-scores, scores]))
+        )
         if q.shape != p.shape or not np.allclose(q, p, rtol=0, atol=1e-5):
             del found["decision_function"]  # scores that are not logits, as in an SVM
     key = next(iter(found))
