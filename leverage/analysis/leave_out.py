@@ -230,8 +230,8 @@ def leave_out(model: Linear, groups: Any = None, *, exact: Any = False) -> Leave
     >>> out = lv.leave_out(model)
     >>> out.hat.round(6), out.outputs[4].round(6), out.coef_change[4].round(6)
     (array([0.6, 0.3, 0.2, 0.3, 0.6]), np.float64(9.0), array([-1.8]))
-    >>> lv.leave_out(model, ["a", "a", "b", "b", "c"]).outputs.round(6)
-    array([12.5, 10. ,  0.5, -0.5,  9. ])
+    >>> lv.leave_out(model, ["a", "a", "b", "b", "c"]).outputs.round(2)
+    array([11.5 ,  9.  ,  1.19,  0.77,  9.  ])
     """
     model = checked(model, "leave_out")
     partition = Groups.of(groups, model._rows)

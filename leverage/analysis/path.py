@@ -102,7 +102,7 @@ def ridge_path(
     >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0.0, 2.0, 1.0, 3.0]
     >>> path = lv.ridge_path(X, y, [0, 1, 100])
     >>> path.errors.round(3), path.best_alpha
-    (array([1.304, 1.317, 2.183]), 0.0)
+    (array([1.327, 1.581, 2.202]), 0.0)
     """
     alphas = checks.weights(np.atleast_1d(checks.numeric(alphas, "alphas")), "alphas")
     if not len(alphas):

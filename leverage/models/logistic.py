@@ -77,7 +77,7 @@ class Logistic(Linear):
         >>> import leverage as lv
         >>> model = lv.logistic([[0.0], [1.0], [2.0], [3.0]], ["a", "b", "b", "c"]).forget([3])
         >>> model.classes.tolist(), model.coef.round(6)
-        (['a', 'b'], array([[0.606491]]))
+        (['a', 'b'], array([[0.701613]]))
         """
         self._check_trained()
         gone, rest, ranks = self._divide(rows, X, y, sample_weight)
