@@ -161,5 +161,5 @@ def test_a_module_that_changed_since_is_refused(change):
 def test_a_state_of_another_rank_and_a_prompt_without_a_question_are_refused(model):
     with pytest.raises(ValueError, match="same LoRA settings"):
         model.with_state(lv.from_language_model(cases.lora(r=3), model.tokenizer).state_dict())
-    with pytest.raises(ValueError, match="with {question} in it"):
+    with pytest.raises(ValueError, match=r"with \{question\} in it"):
         lv.from_language_model(model.module, model.tokenizer, prompt="Q: {}")

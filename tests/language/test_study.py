@@ -37,7 +37,7 @@ def folder(tmp_path):
 
 def command(folder, *more):
     paths = [f"--out={folder / 'out'}", f"--data={folder}", f"--model={folder / 'model'}"]
-    main(["tofu", "--quick", "--layers=1", "--lr=0.02", *paths, *more])
+    main(["tofu", "--quick", "--layers=1", "--epochs=12", "--lr=0.02", *paths, *more])
     return json.loads((folder / "out" / "results.json").read_text())
 
 
@@ -93,6 +93,15 @@ def test_a_bad_data_file_is_named(folder, text, message):
     file.unlink() if text is None else file.write_text(text)
     with pytest.raises(SystemExit, match=message):
         command(folder)
+
+
+def test_without_a_folder_the_public_data_set_is_fetched(folder, monkeypatch):
+    def download(name, repo_type, allow_patterns):
+        assert (name, repo_type, set(allow_patterns)) == ("locuslab/TOFU", "dataset", set(FILES))
+        return str(folder)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert tofu_data.load(None) == tofu_data.load(folder)
 
 
 def test_more_authors_than_there_are_is_refused(folder):

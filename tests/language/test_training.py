@@ -106,14 +106,14 @@ def test_the_module_and_the_first_model_are_left_as_they_were_even_after_a_failu
     model = lv.from_language_model(module, cases.tokenizer())
     before = model.loss(FORGET)
     model.unlearn(lv.NPO(), FORGET, RETAIN, epochs=1, lr=0.1).scores(FORGET, RETAIN)
-    with pytest.raises(ValueError, match="not finite at step 2. Lower lr"):
+    with pytest.raises(ValueError, match=r"not finite at step 2\. Lower lr"):
         model.fine_tune(RETAIN, epochs=3, lr=1e30)
     np.testing.assert_array_equal(model.loss(FORGET), before)
     assert all(torch.equal(saved[name], now) for name, now in module.state_dict().items())
     assert all(p.grad is None for p in module.parameters())
     for part in module.modules():
         assert part.training
-        assert not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
+        assert not any([part._forward_hooks, part._forward_pre_hooks, "forward" in vars(part)])
 
 
 def test_a_trained_state_loads_into_the_module():

@@ -37,7 +37,7 @@ def texts(pairs: Any, name: str = "pairs") -> list[tuple[str, str]]:
                 f"{name}[{i}] is {pair!r:.80}. Give two strings, (question, answer), or a mapping "
                 'with the keys "question" and "answer".'
             )
-        if not both[1].strip():
+        if not str(both[1]).strip():
             raise ValueError(f"{name}[{i}] has an empty answer, so it has no loss. Leave it out.")
         out.append((str(both[0]), str(both[1])))
     if not out:

@@ -160,8 +160,8 @@ class LanguageModel:
                 "another lv.Reweighting, without frozen=True, which needs the retrained model."
             )
         forget, schedule = texts(forget, "forget"), _schedule(epochs, batch_size, rng)
-        rows = self._encode(forget, "forget"), self._encode(retain, "retain")
-        steps = training.unlearning(method, *rows, self.loss(forget), *schedule)
+        pushed, kept = self._encode(forget, "forget"), self._encode(retain, "retain")
+        steps = training.unlearning(method, pushed, kept, self.loss(forget), *schedule)
         return self._trained(steps, lr, bfloat16)
 
     def _check_trainable(self) -> None:
