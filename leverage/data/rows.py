@@ -88,10 +88,11 @@ class Rows:
         return self.store.read(self.slots_at(ranks))
 
     def stored(self, ranks: Array) -> Block:
-        """`take`, which leaves sparse rows sparse."""
-        store = self.store
+        """`take`, which leaves sparse rows sparse, and may give a view of adjacent dense ones."""
+        store, slots = self.store, self.slots_at(ranks)
         read = store.compressed if isinstance(store, SparseStore) else store.read
-        return read(self.slots_at(ranks))
+        adjacent = len(slots) > 64 and (np.diff(slots) == 1).all()
+        return read(slice(slots[0], slots[-1] + 1) if adjacent else slots)
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:

@@ -1,37 +1,52 @@
 """The two parts of a quasi-Newton step on a convex function: its direction and its length."""
 
-from collections import deque
 from collections.abc import Callable
 
 import numpy as np
+from scipy.linalg import blas
 
 from leverage.linalg.arrays import Array
 
+MEMORY = 16
+
 
 class Secants:
-    """L-BFGS: a stand-in for the inverse Hessian, corrected by the latest steps."""
+    """L-BFGS: a stand-in for the inverse Hessian, corrected by the latest steps.
 
-    def __init__(self, solve: Callable[[Array], Array], rescale: bool = False) -> None:
+    Its two loops are solves with the triangle of sᵢ·yⱼ, i ≤ j, so long vectors meet only BLAS.
+
+    Attributes:
+        order: The rows of `steps` and `changes` that are in use, the oldest first.
+    """
+
+    def __init__(self, solve: Callable[[Array], Array], size: int, rescale: bool = False) -> None:
         self.solve, self.rescale, self.scale = solve, rescale, 1.0
-        self.pairs: deque[tuple[Array, Array, float]] = deque(maxlen=20)
+        self.steps, self.changes = np.empty((2, MEMORY, size))
+        self.bends = np.zeros((MEMORY, MEMORY))
+        self.order: list[int] = []
 
     def learn(self, step: Array, change: Array) -> None:
         """Note that the gradient changed by this much over this step."""
         bend = float(np.vdot(step, change))
         if bend > 0:
-            self.pairs.append((step, change, bend))
+            new = self.order.pop(0) if len(self.order) == MEMORY else len(self.order)
+            self.order.append(new)
+            self.steps[new], self.changes[new] = step.ravel(), change.ravel()
+            self.bends[: len(self.order), new] = self.steps[: len(self.order)] @ self.changes[new]
+            self.bends[new, new] = bend
             if self.rescale:
                 self.scale = bend / np.vdot(change, self.solve(change))
 
     def step(self, gradient: Array) -> Array:
-        shares = []
-        for step, change, bend in reversed(self.pairs):
-            shares.append(np.vdot(step, gradient) / bend)
-            gradient = gradient - shares[-1] * change
-        out = self.scale * self.solve(gradient)
-        for step, change, bend in self.pairs:
-            out += (shares.pop() - np.vdot(change, out) / bend) * step
-        return -out
+        if not self.order:
+            return -self.scale * self.solve(gradient)
+        order, shape = np.array(self.order), gradient.shape
+        steps, changes, back = self.steps[: len(order)], self.changes[: len(order)], order.argsort()
+        bends = self.bends[order[:, None], order]
+        shares = blas.dtrsv(bends, (steps @ gradient.ravel())[order])
+        out = self.scale * self.solve(gradient - (shares[back] @ changes).reshape(shape)).ravel()
+        mix = blas.dtrsv(bends, bends.diagonal() * shares - (changes @ out)[order], trans=1)
+        return np.reshape(-out - mix[back] @ steps, shape)
 
 
 def flatten(slope: Callable[[float], float], enough: float) -> float:

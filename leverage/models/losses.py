@@ -92,7 +92,7 @@ class Softmax(Loss):
     def gradient(self, outputs: Array, targets: Array) -> Array:
         true = targets == np.arange(outputs.shape[-1])
         others = np.where(true, 0, self.probabilities(outputs))
-        return np.where(true, -others.sum(axis=-1, keepdims=True), others)
+        return np.where(true, -np.einsum("...c->...", others)[..., None], others)
 
     def curvature(self, outputs: Array) -> Callable[[Array], Array]:
         p = self.probabilities(outputs)

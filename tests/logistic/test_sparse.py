@@ -15,6 +15,11 @@ from tests.logistic.oracles import assert_refit, parameters
 from tests.logistic.problems import CASES, drawn
 
 
+@pytest.fixture(autouse=True)
+def small_blocks_stay_sparse(monkeypatch):
+    monkeypatch.setattr(objective, "TINY", 0)
+
+
 def documents(n, d, classes, words=8):
     """Word counts beside a year, and labels that depend on the words."""
     rng = np.random.default_rng(0)

@@ -13,8 +13,8 @@ from leverage.linalg.problem import CACHED
 from leverage.linalg.stacks import scatter
 from leverage.models.linear import Linear
 
-BLOCK = 2 * CACHED
-"""Entries in the rows of one batch of groups."""
+BLOCK = CACHED // 2
+"""Entries in the rows of one batch of groups. Larger temporaries cost page faults."""
 
 
 class Route(ABC):

@@ -13,7 +13,7 @@ from leverage.linalg.problem import CACHED, Block, Problem
 def _added(parts: list[tuple[Array, ...]]) -> tuple[Array, ...]:
     highs, lows, plain = zip(*parts, strict=True)
     high, error = compensated.total(highs)
-    return high, error + sum(lows), sum(plain)
+    return high, error + sum(lows), np.asarray(sum(plain))
 
 
 @dataclass(frozen=True, eq=False)

@@ -175,9 +175,9 @@ class Plan:
         noted = self.rows.store.tasks(self.jobs, functions)
         parts = {index: task[0] for index, task in zip(functions, noted, strict=True)}
         tasks: list[Any] = [parts[index][0] for index in own]
-        pieces = {index: part[1] for index, part in parts.items()}
+        shipped = {index: part[1] for index, part in parts.items()}
         for bucket, places in enumerate(buckets):
-            blocks = [pieces[index][bucket] for index in parts if bucket in cuts[index]]
+            blocks = [shipped[index][bucket] for index in parts if bucket in cuts[index]]
             tasks.append(dask.delayed(_on_bucket)(*shared, held(places), *blocks))
         return [value for values in dask.compute(*tasks) for value in values]
 

@@ -156,7 +156,7 @@ class Hessian:
                 own[k] += root.T @ root
             if rank > 1:
                 shares = np.sqrt(self.weights[rows]) * self.probabilities[rows, :-1]
-                root = (shares[:, :, None] * a[:, None]).reshape(len(a), -1)
+                root = np.multiply(shares[:, :, None], a[:, None], order="C").reshape(len(a), -1)
                 out -= (root.T @ root).reshape(out.shape)
         np.einsum("kikj->kij", out)[...] = own
         return out
@@ -196,18 +196,25 @@ class Hessian:
                 upper = triangle(rows[np.argsort(-np.abs(rows).max(axis=1))])
         return upper
 
+    @cached_property
+    def _plain(self) -> tuple[Array, Array]:
+        """The probabilities in the order of the logits, and each row's likeliest class."""
+        p = np.ascontiguousarray(self.probabilities[:, self._places])
+        return p, p.argmax(axis=1)
+
     def times(self, objective: Objective, vector: Array) -> Array:
         """H @ vector, in one pass."""
-        step = self.expanded(vector[:, None])[..., 0]
+        step = np.ascontiguousarray(self.expanded(vector[:, None])[..., 0])
         out = objective.penalty * step
         for rows, x in objective.streamed():
             moved = objective.frame.times(x, step)
             if self.rank == 1:
                 moved *= self.variances[rows, :1]
             else:
-                p = self.probabilities[rows][:, self._places]
+                p, likeliest = (part[rows] for part in self._plain)
                 # Measured from the likeliest class, a confident row's terms do not cancel.
-                moved -= moved[np.arange(len(p)), p.argmax(axis=1), None]
-                moved = self.weights[rows] * p * (moved - (p * moved).sum(axis=1, keepdims=True))
+                moved -= moved.take(likeliest + np.arange(0, p.size, self.width))[:, None]
+                moved -= np.einsum("ic,ic->i", p, moved)[:, None]
+                moved *= self.weights[rows] * p
             out += objective.frame.transposed_times(x, moved)
         return self.reduced(out[..., None])[:, 0]

@@ -17,6 +17,8 @@ LARGEST = 8192
 """Unknowns up to which the Hessian is factored."""
 CONDITION = 1e11
 """The condition number, after scaling, up to which a Cholesky factor steers well."""
+ROUGHLY = 0.03
+"""The relative residual of a rough solve."""
 PRODUCT = 6e-3
 """Nanoseconds for one operation of a large product. Only ratios of such costs are used."""
 
@@ -173,15 +175,21 @@ class Inverse:
         before = before if len(before) == len(self.places) else before.take(self.places, axis=0)
         return float((before / probabilities[:, self.hessian.order])[objective.counted].max())
 
-    def iterated(self, objective: Objective, gradient: Array, residual: float = np.inf) -> Array:
-        """`solve` by conjugate gradients: roughly, or until about this much is left of it."""
+    def share(self, gradient: Array, residual: float) -> float:
+        """The relative residual of `iterated` that leaves at most this much of the gradient."""
+        units = np.sqrt(self.diagonal).ravel()
+        size = units.max() * np.linalg.norm(self.hessian.reduced(gradient[..., None])[:, 0] / units)
+        return min(max(residual / (float(size) + 1e-300), 1e-13), ROUGHLY)
+
+    def iterated(self, objective: Objective, gradient: Array, share: float) -> Array:
+        """`solve` by conjugate gradients, to this relative residual."""
         hessian, units = self.hessian, np.sqrt(self.diagonal).ravel()
         right = hessian.reduced(gradient[..., None])[:, 0] / units
         step = krylov.solve(
             lambda v: hessian.times(objective, v / units) / units,
             right,
             lambda v: units * self.factor.solve((units * v)[:, None])[:, 0],
-            min(max(residual / (units.max() * np.linalg.norm(right) + 1e-300), 1e-13), 0.03),
+            share,
         )
         return hessian.expanded((step / units)[:, None])[..., 0]
 

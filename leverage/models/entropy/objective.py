@@ -19,6 +19,8 @@ KEPT = 2**20
 """Entries up to which the rows are read once and kept as one block."""
 STORED = 4 * KEPT
 """The same for the entries that sparse rows store. A copy of them costs several passes."""
+TINY = CACHED // 4
+"""Entries up to which sparse rows are read as one dense block, as SciPy's overhead would rule."""
 OFFSET = 16
 """How many times its spread a feature may lie from zero before it is shifted."""
 
@@ -41,7 +43,7 @@ def frame_for(rows: Rows, lead: int, free: bool, before: Frame | None = None) ->
 def centred(theta: Array) -> Array:
     """θ with a sum of zero over the classes, if each has a logit."""
     width = theta.shape[1]
-    return theta if width == 1 else theta - theta.sum(axis=1, keepdims=True) / width
+    return theta if width == 1 else theta - theta @ np.ones((width, 1)) / width
 
 
 def squared(x: Array) -> Array:
@@ -108,7 +110,7 @@ class Objective:
     """Σ wᵢ ℓᵢ + alpha‖θ‖²/2 for the length of one call, in which X is checked once.
 
     Attributes:
-        filled: The entries that a row stores, on average. Blocks are CSR arrays if X is sparse.
+        filled: The entries that a row stores, on average. Blocks are CSR arrays if `sparse`.
         screen: A quicker check of X than its fingerprints, if an earlier call left one.
         precise: Whether gradients are summed with about 40 extra bits.
     """
@@ -123,6 +125,7 @@ class Objective:
         self.penalty = np.full((self.size, 1), alpha)
         self.penalty[: int(free)] = 0.0
         self.free, self.precise, self.sparse = free, False, rows.sparse
+        self.sparse &= self.n * self.size > TINY
         self.filled = 1 + rows.store.x.nnz / rows.store.shape[0] if self.sparse else self.size
         self.small = self.n * self.filled <= (STORED if self.sparse else KEPT)
         self.screen: Screen | None = None
@@ -134,7 +137,11 @@ class Objective:
         # Blocks that are copies must fit the inner cache; views gain more from BLAS threads.
         views = runs and frame.x_shift is None and rows.store.x.dtype == np.float64
         self._entries = KEPT if views else CACHED // 2
-        self._kept = frame.centre(rows.stored(np.arange(self.n)).x) if self.small else None
+        self._kept = frame.centre(self._read(rows, np.arange(self.n))) if self.small else None
+
+    def _read(self, rows: Rows, ranks: Array) -> Array:
+        x = rows.stored(ranks).x
+        return x if self.sparse else sparse.dense(x)
 
     def _raw(self, entries: int) -> Iterator[Block]:
         if self.sparse:  # each block costs a sweep over the columns too
@@ -164,7 +171,7 @@ class Objective:
         """The design rows that stand at these places, sparse if X is."""
         if self._kept is not None:
             return Frame(self.frame.lead).design(self._kept[ranks])
-        return self.frame.design(self._source.stored(ranks).x)
+        return self.frame.design(self._read(self._source, ranks))
 
     def residual(self, logits: Array, rows: slice = slice(None)) -> Array:
         """w · δ."""
@@ -178,10 +185,12 @@ class Objective:
         """One pass: each block gives its logits and its gradient while it is in the cache."""
         if self.precise:
             return self._precisely_at(theta)
-        logits, gradient = np.empty((self.n, self.width)), self.penalty * theta
+        theta = np.ascontiguousarray(theta)  # mixed layouts slow every sum of long vectors
+        # By columns, since NumPy is slow to reduce over a short last axis.
+        logits, gradient = np.empty((self.n, self.width), order="F"), self.penalty * theta
         for rows, x in self.streamed():
-            logits[rows] = z = self.frame.times(x, theta)
-            gradient += self.frame.transposed_times(x, self.residual(z, rows))
+            logits[rows] = self.frame.times(x, theta)
+            gradient += self.frame.transposed_times(x, self.residual(logits[rows], rows))
         return Point(theta, logits, gradient)
 
     def _precisely_at(self, theta: Array) -> Point:

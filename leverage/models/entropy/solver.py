@@ -6,7 +6,6 @@ Where the Hessian is too large to factor, conjugate gradients give Newton's step
 """
 
 from dataclasses import dataclass
-from functools import partial
 from math import sqrt
 
 import numpy as np
@@ -18,7 +17,7 @@ from leverage.linalg.problem import Frame
 from leverage.linalg.secant import Secants, flatten
 from leverage.models.entropy import inverse as inverses
 from leverage.models.entropy.hessian import Hessian
-from leverage.models.entropy.inverse import Inverse
+from leverage.models.entropy.inverse import ROUGHLY, Inverse
 from leverage.models.entropy.objective import Objective, Point, Screen, centred, squared
 
 PROMISE = 1e-8
@@ -29,6 +28,8 @@ COARSE, FINE = 8.0, 128.0
 """Terms a parameter in the first factor of a fit, and in the one that it keeps."""
 CHEAP = 4
 """The passes that a factor may cost and still be built without hesitation."""
+MILD = 1e6
+"""The largest curvature over alpha at which conjugate gradients may stand in for a factor."""
 NEAR = 1.1
 """The factor by which a step may change a probability and still see a constant curvature."""
 
@@ -63,9 +64,11 @@ class Search:
         plain: Whether that step came from the present factor alone.
         strayed: The product of those factors over the steps that `secants` remembers.
         age: Passes since the last factor; `spent` is the whole cost so far, in passes.
+        share: The relative residual of the last step from conjugate gradients.
     """
 
     inverse: Inverse
+    share = ROUGHLY
 
     def __init__(self, objective: Objective, start: Point, inverse: Inverse | None) -> None:
         self.objective, self.here = objective, start
@@ -77,7 +80,7 @@ class Search:
             self.rebuild()
         else:
             self.inverse = inverse or Inverse.of_diagonal(objective, Hessian.at(objective, start))
-            self.secants = Secants(self.inverse.solve, rescale=inverse is None)
+            self.secants = Secants(self.inverse.solve, start.theta.size, rescale=inverse is None)
 
     def price(self) -> float:
         """What a new factor costs, in passes."""
@@ -95,17 +98,26 @@ class Search:
             self.inverse = Inverse.factored(objective, hessian, self.times)
         else:
             self.inverse = Inverse.of_diagonal(objective, hessian)
-        iterated = partial(self.inverse.iterated, objective)
-        self.secants = Secants(iterated if self.inverse.rough else self.inverse.solve)
+        solve = self.iterated if self.inverse.rough else self.inverse.solve
+        self.secants = Secants(solve, self.here.theta.size)
         self.times = min(4 * self.times, 1e30)
         self.age, self.strayed, self.informed, self.plain = 0, 1.0, True, False
+
+    def needed(self, gradient: Array) -> float:
+        """The relative residual at which conjugate gradients leave a negligible error."""
+        return self.inverse.share(gradient, self.objective.alpha * TOLERANCE / 10)
+
+    def iterated(self, gradient: Array) -> Array:
+        """A Newton step, no finer than the curvature is constant. Each restart costs passes."""
+        self.share = max(self.needed(gradient), min(max(self.moved - 1, 1e-4), ROUGHLY))
+        return self.inverse.iterated(self.objective, gradient, self.share)
 
     def run(self, keep: bool) -> Minimum:
         """With `keep`, end on a fine, fresh factor, if that costs no more than the search has."""
         for _ in range(STEPS):
             near = self.moved < NEAR
             if near and self.strayed > 100 and self.informed:
-                self.secants.pairs.clear()  # they saw another curvature
+                self.secants.order.clear()  # they saw another curvature
                 self.strayed = 1.0
             step = self.secants.step(self.here.gradient)
             error = self.error(step) if near else np.inf
@@ -120,13 +132,19 @@ class Search:
                 step = verdict
             elif keep and error < 1e-3 and self.dense and self.price() >= CHEAP:
                 keep, self.times = False, max(self.times, FINE)
-                if self.price() < 2 * self.spent:
+                if self.price() < 2 * self.spent and not self.fresh():
                     self.rebuild()
                     continue
             self.advance(step)
             if self.age >= self.price() and (self.moved > 1.01 or self.age >= 3 or not self.dense):
                 self.rebuild()
         raise self.failure(f"it did not settle in {STEPS} steps")
+
+    def fresh(self) -> bool:
+        """Whether the factor has all terms, at nearly the present curvature."""
+        inverse = self.inverse
+        whole = inverse.hessian.scores is None and not inverse.rough
+        return whole and inverse.doubt(self.objective, self.here.probabilities) < NEAR
 
     def error(self, step: Array) -> float:
         """The norm of a step in the caller's coordinates, or relative to the coefficients if they
@@ -142,15 +160,18 @@ class Search:
         objective, here = self.objective, self.here
         doubt = self.inverse.doubt(objective, here.probabilities)
         loose = doubt > 2 or self.inverse.hessian.scores is not None
+        if not self.informed and self.price() > max(2 * self.spent, 10 * CHEAP):
+            # The search came this far without a factor. Unless alpha is tiny, it can end so.
+            self.dense &= bool(self.inverse.diagonal.max() > MILD * objective.alpha)
         if not self.informed or doubt > 100 or (stalled and loose):
             self.rebuild()
             self.best, self.stalls = np.inf, 0
             return None
         inverse = self.inverse
-        if inverse.rough:
-            newton = -inverse.iterated(objective, here.gradient, objective.alpha * TOLERANCE / 10)
+        if inverse.rough and (self.secants.order or self.needed(here.gradient) < self.share):
+            newton = -inverse.iterated(objective, here.gradient, self.needed(here.gradient))
         else:
-            newton = -inverse.solve(here.gradient) if self.secants.pairs else step
+            newton = -inverse.solve(here.gradient) if self.secants.order else step
         if not stalled and doubt * self.error(newton) > TOLERANCE:
             return step if 10 * self.error(step) > self.error(newton) else newton
         # While one huge row holds most of the curvature, steps are tiny but move its logit by 1.
@@ -164,7 +185,7 @@ class Search:
         if not objective.precise and (stalled or self.error(noise) > TOLERANCE):
             objective.precise = True
             self.here = objective.at(here.theta)
-            self.secants.pairs.clear()
+            self.secants.order.clear()
             self.best, self.stalls = np.inf, 0
             return None
         frame = objective.frame
@@ -244,3 +265,5 @@ def minimise(objective: Objective, start: Array | Point, inverse: Inverse | None
             return search.run(keep=inverse is None)
         except np.linalg.LinAlgError as error:
             raise search.failure(f"the curvature is too ill-conditioned ({error})") from error
+        finally:
+            vars(search).clear()  # its secants refer back to it, and would keep the rows alive
