@@ -2,9 +2,11 @@
 
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import leverage as lv
 from leverage.linalg.solvers import SOLVERS
@@ -87,3 +89,28 @@ def test_chain(capsys, n, d):
         return model
 
     compare(capsys, f"chain of {length}", n, d, chain, names)
+
+
+def test_crossover():
+    """Draw the time of each deletion route against the number of rows that go."""
+    figure = Figure((9, 3.6), layout="constrained")
+    counts, names = np.unique(np.geomspace(1, 3_000, 12).astype(int)), ("woodbury", "downdate")
+    for ax, (n, d) in zip(figure.subplots(1, 2), [(5_000, 128), (10_000, 512)], strict=True):
+        model = lv.ridge(*problem(n, d))
+        times = [
+            least_seconds(
+                {
+                    name: partial(model.forget, np.arange(m), solver=name)
+                    for name in ("auto", "cholesky", *names)
+                }
+            )
+            for m in counts
+        ]
+        for name in (*names, "cholesky"):
+            ax.loglog(counts, [1e3 * row[name] for row in times], label=name)
+        ax.loglog(
+            counts, [1e3 * row["auto"] for row in times], "ko", fillstyle="none", label="auto"
+        )
+        ax.set(title=f"{n:,} rows × {d} features", xlabel="rows forgotten", ylabel="milliseconds")
+    ax.legend()
+    figure.savefig(Path(__file__).parents[1] / "docs" / "images" / "crossover.png", dpi=100)

@@ -33,6 +33,11 @@ class Split:
 
     K_af = J_a H_r⁻¹ J_fᵀ is the leverage of the forget rows on the rows a. For ridge it has a row
     for each row of data; otherwise one for each output of each row.
+
+    >>> import leverage as lv
+    >>> split = lv.split(lv.ridge([[1.0], [1.0], [2.0]], [0, 1, 2], alpha=0, intercept=False), [2])
+    >>> split.K_ff.round(6), split.K_rf.round(6).ravel(), round(split.rho_max, 6)
+    (array([[6.]]), array([3., 3.]), 0.5)
     """
 
     _local: Local
