@@ -14,6 +14,7 @@ from leverage.data.groups import Groups
 from leverage.data.tables import Ranking, Tabular, quality
 from leverage.linalg.arrays import Array, check_size, frozen
 from leverage.models.linear import Linear
+from leverage.models.logistic import Logistic
 from leverage.models.ridge import Ridge
 
 
@@ -35,6 +36,7 @@ class LeaveOut(Tabular):
     def _route(self) -> ExactRoute | OneStep:
         if isinstance(self.model, Ridge):
             return exact_route(self.model, self._groups)
+        assert isinstance(self.model, Logistic)
         return OneStep(self.model, self._groups, self._chosen)
 
     @property

@@ -176,9 +176,9 @@ class Logistic(Linear):
         would become a shift of the logits. A free intercept gets about that of one row. Values
         other than alpha all differ, so that the penalty never looks like a multiple of I.
         """
-        x, weights = np.abs(self._rows.sample().x), self._rows.targets()[1]
+        x, weights = self._rows.sample().x, self._rows.targets()[1]
         weight = 1.0 if weights is None else float(weights.mean())
-        sizes = np.r_[np.ones(self._lead), np.maximum(x[len(x) // 8], x[-1 - len(x) // 8])]
+        sizes = np.r_[np.ones(self._lead), np.maximum(-x[len(x) // 8], x[-1 - len(x) // 8])]
         out: Array = np.maximum(self.alpha, np.linspace(5e-7, 1e-6, len(sizes)) * weight * sizes**2)
         out[: int(self._free)] = weight + 2 * self.alpha
         return out
@@ -194,8 +194,11 @@ class Logistic(Linear):
 
     def _inverse(self) -> Factor | None:
         size = self._theta.size
-        if size > 2048 or self.n * size**2 > 1e11:
-            return None
+        costly = size > 2048 or (self.n * size**2 > 1e11 and not self._rows.sparse)
+        return None if costly else self._factored()
+
+    def _factored(self) -> Factor | None:
+        """`_inverse` at any cost; None if the Hessian is too ill-conditioned for it."""
         objective = self._objective(self._rows)
         hessian = Hessian.at(objective, objective.at(objective.frame.shifted(self._theta)))
         # A forecast is solved once and not iterated, so Cholesky may lose only a few digits.

@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import leverage as lv
+from tests.leave_out.standard import assert_same
+from tests.logistic.problems import documents
 from tests.ridge.oracles import EPS, THRESHOLD
 
 PROMISE = 1e-8
@@ -126,3 +129,35 @@ def test_a_far_origin_and_groups_larger_than_a_block(monkeypatch):
     near = lv.leave_out(lv.logistic(X, y), labels).outputs
     monkeypatch.setattr("leverage.analysis.held_out.newton.BLOCK", 16)
     assert_allclose(lv.leave_out(lv.logistic(X + 2**16, y), labels).outputs, near, 0, 1e-7)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("size", [None, 4])
+@pytest.mark.parametrize(
+    ("classes", "intercept"), [(2, True), (2, False), (3, "penalised"), (3, True)]
+)
+def test_wide_x_takes_the_same_steps_in_the_span_of_its_rows(
+    classes, intercept, size, form, monkeypatch
+):
+    rng = np.random.default_rng(0)
+    X, y = rng.random((25, 60)) * (rng.random((25, 60)) < 0.2), np.arange(25) % classes
+    X[3], X[5] = X[4] + X[6], 0
+    weights, labels = np.arange(25) % 4, size and np.arange(25) // size
+    model = lv.logistic(form(X), y, 0.1, intercept=intercept, sample_weight=weights).forget([9])
+    ours, truth = (lv.leave_out(model, labels, exact=[1]) for _ in range(2))
+    assert ours._route.span.z.shape == (24, 22)
+    monkeypatch.setattr("leverage.analysis.held_out.span.Span.of", lambda *_: None)
+    assert_same(ours, truth, rtol=1e-6)
+    direction = rng.standard_normal(model._theta.shape)
+    along = np.einsum("gcp,pc->g", truth._changes, direction)
+    assert_allclose(ours._route.along(direction), along, atol=1e-7)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_flip_set_among_far_more_words_than_a_hessian_could_hold(classes, monkeypatch):
+    monkeypatch.setattr("leverage.analysis.flip.WORK", 0)
+    X, y = documents(61, 25_000, classes, words=100)
+    model, row = lv.logistic(X[:60, :-1], y[:60]), X[[60], :-1]
+    flip = lv.flip_set(model, at=row)
+    assert flip.found
+    assert model.forget(flip.ids).predict(row) != model.predict(row)

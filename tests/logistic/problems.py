@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.sparse as sp
 
 
 @dataclass
@@ -25,6 +26,15 @@ class Case:
 def blobs(rng, n, d, classes, apart=1.0):
     y = np.arange(n) % classes
     return rng.standard_normal((n, d)) + apart * rng.standard_normal((classes, d))[y], y
+
+
+def documents(n, d, classes, words=8):
+    """Word counts beside a year, and labels that depend on the words."""
+    rng = np.random.default_rng(0)
+    places = np.repeat(np.arange(n), words), (d * rng.random(n * words) ** 2).astype(int)
+    counts = sp.csr_array((np.ones(n * words), places), shape=(n, d))
+    y = (counts @ rng.standard_normal((d, classes)) + rng.gumbel(size=(n, classes))).argmax(axis=1)
+    return sp.hstack([counts, 2000 + rng.integers(9, size=(n, 1))], format="csr"), y
 
 
 def ordinary(case, rng):

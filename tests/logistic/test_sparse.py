@@ -12,21 +12,12 @@ from sklearn.naive_bayes import GaussianNB
 import leverage as lv
 from leverage.models.entropy import objective
 from tests.logistic.oracles import assert_refit, parameters
-from tests.logistic.problems import CASES, drawn
+from tests.logistic.problems import CASES, documents, drawn
 
 
 @pytest.fixture(autouse=True)
 def small_blocks_stay_sparse(monkeypatch):
     monkeypatch.setattr(objective, "TINY", 0)
-
-
-def documents(n, d, classes, words=8):
-    """Word counts beside a year, and labels that depend on the words."""
-    rng = np.random.default_rng(0)
-    places = np.repeat(np.arange(n), words), (d * rng.random(n * words) ** 2).astype(int)
-    counts = sp.csr_array((np.ones(n * words), places), shape=(n, d))
-    y = (counts @ rng.standard_normal((d, classes)) + rng.gumbel(size=(n, classes))).argmax(axis=1)
-    return sp.hstack([counts, 2000 + rng.integers(9, size=(n, 1))], format="csr"), y
 
 
 @pytest.mark.parametrize("spoil", CASES)

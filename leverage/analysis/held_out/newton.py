@@ -4,7 +4,7 @@ With Z the whitened Jacobian of a group, R = √w SᵀZ and b = Zᵀwδ, the whi
 (I − RᵀR)⁻¹b = b + Rᵀ(I − RRᵀ)⁻¹Rb. Neither form inverts B, which is singular for softmax.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
@@ -12,14 +12,15 @@ import numpy as np
 
 from leverage.analysis.held_out.base import BLOCK, Route
 from leverage.analysis.held_out.batch import Batch, Layout, Stack
+from leverage.analysis.held_out.span import Span
 from leverage.data.groups import Groups
 from leverage.linalg.arrays import Array, check_size, norms
 from leverage.linalg.factors import Factor, Triangular, cholesky, triangle
 from leverage.linalg.problem import Frame
 from leverage.linalg.spectrum import Spectrum
 from leverage.linalg.stacks import inflate, outer
-from leverage.models.linear import Linear
 from leverage.models.linearised import Batches, Linearised
+from leverage.models.logistic import Logistic
 
 SLACK = 1e-8
 """The share of the curvature that must remain without a group for a step to be taken."""
@@ -28,7 +29,6 @@ SLACK = 1e-8
 def _factor(at: Linearised) -> Factor:
     """Of the Hessian: by Cholesky, or by QR where that would leave under half of the digits."""
     theta, size = at.theta, at.theta.size
-    check_size((size, size), "The Hessian", "Use fewer features, or model.forget for a few rows.")
     units = np.eye(size).reshape(size, *theta.shape)
     penalty = np.array([at.model._penalise(unit).ravel() for unit in units])
     matrix = at.gauss_newton() + penalty
@@ -47,14 +47,19 @@ class OneStep(Route):
     """One Newton step for each group, and a refit for the chosen ones and where no step exists.
 
     Attributes:
-        at: The full model on its rows.
+        narrow: The model in which the steps are taken: itself, or if it is wide, in its `span`.
+        at: That model on its rows.
     """
 
-    def __init__(self, model: Linear, groups: Groups, chosen: Array) -> None:
+    def __init__(self, model: Logistic, groups: Groups, chosen: Array) -> None:
         super().__init__(model, groups)
-        self.at = Linearised(Batches(model, self.rows), model._theta)
-        self.factor = model._inverse() or _factor(self.at)
-        self.rank = self.factor.whiten(np.zeros((1, model._theta.size))).shape[1]
+        self.span = Span.of(model, self.weights)
+        self.narrow = narrow = self.span.narrow() if self.span else model
+        size = narrow._theta.size
+        check_size((size, size), "The Hessian", "Use fewer features, or model.forget for few rows.")
+        self.at = Linearised(Batches(narrow, narrow._rows), narrow._theta)
+        self.factor = narrow._factored() or _factor(self.at)
+        self.rank = self.factor.whiten(np.zeros((1, size))).shape[1]
         self.outputs = self.at.outputs.copy()
         self.hat, slack = np.empty((2, len(groups)))
         self.distance = np.empty((len(groups), 1))
@@ -77,24 +82,25 @@ class OneStep(Route):
         return out
 
     def _batches(self) -> Iterator[Batch]:
-        height = max(4 * BLOCK // (self.rank * self.model._width), 1)
-        layout = Layout(
-            Frame(self.model._lead), height, max(height, self.rank // self.model._width)
-        )
+        c = self.model._width
+        height = max(4 * BLOCK // (self.rank * c), min(self.rank, 256) // c, 1)
+        layout = Layout(Frame(self.model._lead), height, max(height, self.rank // c))
         for which, ranks in self.groups.batches(height):
-            yield Batch(which, ranks, self.rows.stored, layout)
+            yield Batch(which, ranks, self.narrow._rows.stored, layout)
 
     @cached_property
     def _root(self) -> Array:
         """(p, c·r), the factor written out."""
-        return self.factor.unwhiten(np.eye(self.rank)).reshape(len(self.model._theta), -1)
+        return self.factor.unwhiten(np.eye(self.rank)).reshape(len(self.narrow._theta), -1)
 
     def _white(self, stack: Stack) -> Array:
         """(k·m, c, r), the whitened Jacobian."""
         c = self.model._width
         if stack.thin:
             return stack.times(self._root).reshape(-1, c, self.rank)
-        return self.factor.whiten(np.kron(stack.dense, np.eye(c))).reshape(-1, c, self.rank)
+        if c == 1:
+            return self.factor.whiten(stack.dense)[:, None]
+        return (stack.dense @ self._root).reshape(-1, c, self.rank)
 
     def _steps(self, batch: Batch) -> tuple[Array, Array, Array, Array | None]:
         """The whitened steps (k, r), slacks, hat values, and the outputs' moves if at hand."""
@@ -117,7 +123,7 @@ class OneStep(Route):
         return steps[..., 0], slack, np.einsum("kii->k", hat), None
 
     def _unwhitened(self, steps: Array) -> Array:
-        return self.factor.unwhiten(steps.T).T.reshape(len(steps), *self.model._theta.shape)
+        return self.factor.unwhiten(steps.T).T.reshape(len(steps), *self.narrow._theta.shape)
 
     def _refit(self, group: int) -> None:
         model, ranks = self.model, self.groups.ranks(group)
@@ -134,13 +140,31 @@ class OneStep(Route):
         assert retrained is not None
         self.known[group] = change = model._theta - retrained._theta
         self.outputs[ranks] = Linearised(Batches(model, gone), retrained._theta).outputs
-        self.distance[group] = np.vdot(
-            change, self.at.curvature()(change) + model._penalise(change)
-        )
+        step = self._narrowed(change)
+        self.distance[group] = np.vdot(step, self._curvature(step) + self.narrow._penalise(step))
+
+    @cached_property
+    def _curvature(self) -> Callable[[Array], Array]:
+        return self.at.curvature()
+
+    def _narrowed(self, theta: Array) -> Array:
+        return self.span.project(theta) if self.span else theta
 
     def _changes(self) -> Iterator[tuple[Array, Array]]:
         for batch in self._batches():
-            yield batch.which, -self._unwhitened(self._steps(batch)[0])
+            changes = -self._unwhitened(self._steps(batch)[0])
+            if self.span:
+                k, p, c = changes.shape
+                changes = self.span.lift(changes.swapaxes(0, 1).reshape(p, -1))
+                changes = changes.reshape(-1, k, c).swapaxes(0, 1)
+            yield batch.which, changes
+
+    def _along(self, direction: Array) -> Array:
+        """A group's step is H⁻¹Jᵀw(δ + BΔz) over its rows, so one solve serves all groups."""
+        at, right = self.at, self._narrowed(direction)
+        moved = at.push(self.factor.solve(right.reshape(-1, 1)).reshape(right.shape))
+        force = at.delta + at.loss.curvature(at.outputs)(self.outputs - at.outputs)
+        return -self.groups.sums(self.weights * np.einsum("ic,ic->i", moved, force))
 
     def studentized(self) -> Array:
         """(n,), √(2wℓ + wδᵀΔz) for the move Δz of the row's own logits."""
@@ -150,7 +174,12 @@ class OneStep(Route):
         return np.asarray(size * (2 * self.targets[:, 0] - 1) if self.model._flat else size)
 
     def variances(self) -> Array:
-        p, c = self.model._theta.shape
+        p, c = self.narrow._theta.shape
         # Softmax does not see what all classes have in common, so that is taken out.
-        units = np.kron(np.eye(p), np.eye(c) - (c > 1) / c)
-        return np.asarray(norms(self.factor.whiten(units).T) ** 2).reshape(p, c)
+        centring = np.eye(c) - (c > 1) / c
+        white = self.factor.whiten(np.kron(np.eye(p), centring)).reshape(p, c, -1)
+        if not self.span:
+            return np.asarray(np.einsum("pcr,pcr->pc", white, white))
+        basis = self.span.lift(np.eye(p))
+        outside = (1 - norms(basis.T) ** 2) * centring[0, 0] / self.model.alpha
+        return np.array([norms((basis @ white[:, k]).T) ** 2 + outside for k in range(c)]).T
