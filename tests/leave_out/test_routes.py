@@ -1,0 +1,211 @@
+"""Each route to the left-out models alone: in `leave_out`, real deletions would hide its faults."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import leverage as lv
+from leverage.analysis.held_out import newton, penalties
+from leverage.analysis.held_out.dual import Dual, RowInverse
+from leverage.analysis.held_out.primal import Primal
+from leverage.analysis.held_out.refine import refined
+from leverage.data.groups import Groups
+from leverage.models.logistic import Logistic
+from tests.leave_out.standard import assert_same
+from tests.logistic.problems import blobs
+from tests.ridge.oracles import FLOOR, relative
+from tests.ridge.problems import around
+from tests.ridge.test_routes import rescaled
+
+each_kind = pytest.mark.parametrize(
+    ("intercept", "weighted"), [(False, False), (True, False), (True, True)]
+)
+each_grouping = pytest.mark.parametrize("grouped", [False, True])
+each_factor = pytest.mark.parametrize("orthogonal", [False, True])
+LABELS = np.random.default_rng(0).permutation(np.repeat(range(7), [1, 1, 2, 2, 2, 3, 7]))
+ALPHAS = np.array([0.1, 0.5, 3.0, 40.0])
+
+
+def ordinary(wide, intercept, weighted, spoil=0.0):
+    """With `spoil`, the leverages of the rows range over that many decades."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(len(LABELS), 30 if wide else 3)) + 2
+    case = around(rng, X, outputs=2, alpha=0.7, intercept=intercept)
+    X *= np.logspace(0, spoil, len(X))[:, None]
+    return replace(case, weights=rng.uniform(0.3, 3, len(X)) if weighted else None)
+
+
+def route_of(case, grouped, orthogonal, form=np.asarray):
+    wide = case.X.shape[1] > len(case.X)
+    model = replace(case, X=form(case.X)).fit("qr" if orthogonal and not wide else "auto")
+    parts = model, Groups.of(LABELS if grouped else None, model._rows), model._solution
+    return Dual(*parts, orthogonal) if wide else Primal(*parts)
+
+
+class Truth:
+    """What a route holds, from the normal equations of every refit."""
+
+    def __init__(self, case, grouped):
+        n, y, lead = len(case.X), case.y, int(case.intercept)
+        A, w = np.c_[np.ones((n, lead)), case.X], rescaled(case).weights
+        penalty = np.diag([0.0] * lead + [case.alpha] * case.X.shape[1])
+
+        def fit(w):
+            H = A.T * w @ A + penalty
+            theta = np.linalg.solve(H, A.T * w @ y)
+            objective = w @ (A @ theta - y) ** 2 + penalty.diagonal() @ theta**2
+            return theta, objective, w * (A * np.linalg.solve(H, A.T).T).sum(axis=1), H
+
+        labels = LABELS if grouped else np.arange(n)
+        member = labels == np.unique(labels)[:, None]
+        theta, self.total, hat, H = fit(w)
+        thetas, self.objective, hats, _ = map(np.array, zip(*map(fit, w * ~member), strict=True))
+        self.fitted, self.outputs = A @ theta, np.einsum("ip,ipc->ic", A, thetas[labels])
+        self.residual, self.change, self.hat = self.outputs - y, theta - thetas, member @ hat
+        self.distance = np.einsum("gpc,pq,gqc->gc", self.change, H, self.change)
+        self.variances, self.squares = np.linalg.inv(H).diagonal(), (w @ self.residual**2).sum()
+        if not grouped:
+            self.slack, self.variance = 1 - hat, self.total / (n - hat.sum())
+            self.variance_without = self.objective / (n - 1 - hats.sum(axis=1))[:, None]
+
+    def check(self, route):
+        changes = np.full(self.change.shape, np.nan)
+        for which, change in route.changes():
+            changes[which] = change
+        direction = np.cos(np.arange(changes[0].size)).reshape(changes[0].shape)
+        pairs = {
+            "changes": (changes, self.change),
+            "along": (route.along(direction), np.tensordot(self.change, direction)),
+            "scatter": (route.scatter(), np.einsum("gpc,gqc->cpq", self.change, self.change)),
+            "variances": (route.variances(), self.variances),
+        }
+        for name in vars(self).keys() - {"change", "variances", "squares"}:
+            pairs[name] = getattr(route, name), getattr(self, name)
+        for name, pair in pairs.items():
+            assert relative(*pair) <= 100 * FLOOR, name
+        assert not route.lost.any()
+
+
+@each_kind
+@each_grouping
+@each_factor
+@pytest.mark.parametrize("wide", [False, True])
+def test_a_shortcut_is_right_and_sure(wide, orthogonal, grouped, intercept, weighted, small_blocks):
+    case = ordinary(wide, intercept, weighted)
+    truth = Truth(case, grouped)
+    for form in (np.asarray, scipy.sparse.csr_array)[: 1 + weighted]:
+        truth.check(route := route_of(case, grouped, orthogonal, form))
+        assert not route.doubtful.any()
+
+
+@each_kind
+@each_grouping
+@pytest.mark.parametrize("way", ["refined", "deleted", "deleted from wide rows"])
+def test_a_slower_route_can_take_every_group(way, grouped, intercept, weighted, small_blocks):
+    case = ordinary("wide" in way, intercept, weighted)
+    case.X[0] *= 30  # this row nearly owns a direction, and its group one of them wholly
+    case.X[:, 1] = LABELS == LABELS[0]
+    route = route_of(case, grouped, False)
+    groups = np.arange(len(route.groups))
+    refits = dict(refined(route, groups)) if way == "refined" else None
+    for group in groups.tolist():
+        route.outputs[route.groups.ranks(group)] = route.objective[group] = np.nan
+        route.take(group, route.deleted(group) if refits is None else refits[group])
+    Truth(case, grouped).check(route)
+
+
+def path_of(case, grouped, orthogonal, alphas):
+    model = replace(case, alpha=alphas[0]).fit("qr" if orthogonal else "auto")
+    groups = Groups.of(LABELS if grouped else None, model._rows)
+    if case.X.shape[1] > len(case.X):
+        return penalties.wide_squares(model._solution.problem, groups, alphas, orthogonal)
+    return penalties.Tall(model._solution, model._rows, alphas).squares(groups)
+
+
+@each_kind
+@each_grouping
+@each_factor
+@pytest.mark.parametrize("wide", [False, True])
+def test_one_decomposition_serves_a_path(wide, orthogonal, grouped, intercept, weighted):
+    case = ordinary(wide, intercept, weighted)
+    truth = [Truth(replace(case, alpha=alpha), grouped).squares for alpha in ALPHAS]
+    np.testing.assert_allclose(path_of(case, grouped, orthogonal, ALPHAS), truth, FLOOR)
+
+
+def threshold(monkeypatch, module, name, trusted):
+    """To 3%, the logarithm of the smallest tolerance at which a route trusts itself."""
+    low, high = -18.0, 0.0
+    while high - low > 0.01:
+        monkeypatch.setattr(
+            f"leverage.analysis.held_out.{module}.{name}", 10 ** (low / 2 + high / 2)
+        )
+        low, high = (low, low / 2 + high / 2) if trusted() else (low / 2 + high / 2, high)
+    return high
+
+
+@each_factor
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("path", [False, True])
+def test_an_estimated_error_has_no_units(path, wide, orthogonal, monkeypatch):
+    """Powers of two change no rounding, so an estimate that moves has a term of wrong dimension."""
+    base = ordinary(wide, False, True, spoil=1)
+
+    def estimate(**units):
+        case = rescaled(base, **units)
+        if path:
+            alphas = ALPHAS * case.alpha
+            return threshold(
+                monkeypatch,
+                "penalties",
+                "PROMISE",
+                lambda: np.isfinite(path_of(case, True, orthogonal, alphas)).all(),
+            )
+        module = "dual" if wide else "primal"
+        return threshold(
+            monkeypatch,
+            module,
+            "TOLERANCE",
+            lambda: not route_of(case, True, orthogonal).doubtful.any(),
+        )
+
+    plain = estimate()
+    for size in (2.0**-16, 2.0**16):
+        for units in ({"x": size}, {"y": size}, {"w": size}):
+            assert estimate(**units) == pytest.approx(plain, abs=0.02), units
+
+
+@each_factor
+def test_dependent_wide_rows_without_a_penalty_have_no_inverse(orthogonal):
+    case = replace(ordinary(True, False, False), alpha=0.0)
+    case.X[3] = 0.0
+    with pytest.raises(np.linalg.LinAlgError):
+        RowInverse.of(case.fit()._solution.problem, orthogonal)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("slack", [newton.SLACK, 0.999])
+@each_grouping
+def test_a_newton_step_does_not_depend_on_its_factor_or_blocks(
+    classes, slack, grouped, request, monkeypatch
+):
+    rng = np.random.default_rng(0)
+    X, y = blobs(rng, 3 * len(LABELS), 3, classes)
+    model, labels = (
+        lv.logistic(X, y, sample_weight=rng.uniform(0.5, 2, len(y))),
+        np.repeat(LABELS, 3) if grouped else None,
+    )
+    truth = lv.leave_out(model, labels)
+    assert_same(truth, truth)  # its parts are computed now
+    factor = newton._factor
+
+    def chosen(at):
+        with monkeypatch.context() as patch:
+            patch.setattr(newton, "SLACK", slack)
+            return factor(at)
+
+    monkeypatch.setattr(newton, "_factor", chosen)
+    monkeypatch.setattr(Logistic, "_inverse", lambda _: None)
+    request.getfixturevalue("small_blocks")
+    assert_same(lv.leave_out(model, labels), truth)

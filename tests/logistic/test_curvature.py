@@ -1,0 +1,154 @@
+"""The Hessians that steer a search. A wrong one still ends at the minimum, but misjudges it."""
+
+import itertools
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import leverage as lv
+from leverage.linalg.krylov import TOLERANCE
+from leverage.models.entropy import solver
+from leverage.models.entropy.hessian import Hessian
+from leverage.models.entropy.inverse import Inverse, Whole
+from leverage.models.entropy.objective import Objective, centred
+from tests.logistic.oracles import assert_refit, design, expansion, minimiser, parameters
+from tests.logistic.problems import blobs, drawn, ordinary
+from tests.ridge.oracles import FLOOR, relative
+
+
+class Place:
+    """A point away from the minimum, with the plain gradient and Hessian there."""
+
+    def __init__(self, classes, intercept, form=np.asarray, n=40):
+        rng = np.random.default_rng(0)
+        (X, self.y), self.w = blobs(rng, n, 3, classes, 0.3), rng.uniform(0.3, 3, n)
+        self.model = lv.logistic(form(X), self.y, 0.7, intercept=intercept, sample_weight=self.w)
+        self.objective, self.A = self.model._objective(self.model._rows), design(X, intercept)
+        self.theta = centred(rng.normal(size=self.model._theta.shape)) / 2
+        self.point = self.objective.at(self.theta)
+        self.hessian = Hessian.at(self.objective, self.point)
+        self.gradient, self.whole = self.expansion(self.w)
+        self.H = self.reduced(self.whole)
+
+    def expansion(self, w):
+        return expansion(self.A, self.y, w, self.theta, 0.7, self.objective.free)
+
+    def reduced(self, whole):
+        """Over differences from the reference class, each taken with a sum of zero."""
+        (p, c), order = self.theta.shape, self.hessian.order
+        spread = np.eye(1) if c == 1 else (np.eye(c) - 1 / c)[:, order[:-1]]
+        basis = np.einsum("jl,ck->jckl", np.eye(p), spread).reshape(p * c, -1)
+        return basis.T @ whole @ basis
+
+
+@pytest.fixture(
+    params=itertools.product([2, 4], [True, False, "penalised"], [np.array, scipy.sparse.csr_array])
+)
+def place(request, small_blocks):
+    return Place(*request.param)
+
+
+def test_every_form_of_the_gradient_and_the_hessian(place):
+    objective, hessian, H = place.objective, place.hessian, place.H
+    upper = hessian.triangle(objective)
+    assert relative(upper.T @ upper, H) <= FLOOR
+    assert relative(np.triu(hessian.matrix(objective)), np.triu(H)) <= FLOOR
+    assert relative([hessian.times(objective, unit) for unit in np.eye(len(H))], H) <= FLOOR
+    penalty = np.outer(hessian.coupling.diagonal(), objective.penalty)
+    assert relative(hessian.diagonal(objective)[:-1] + penalty, H.diagonal()) <= FLOOR
+    along = [objective.value(*objective.at(t * place.theta).place) for t in (1 - 1e-5, 1 + 1e-5)]
+    assert relative(np.diff(along) / 2e-5, place.gradient @ place.theta.ravel()) <= 1e-7
+    for objective.precise in (False, True):
+        assert relative(objective.at(place.theta).gradient, place.gradient) <= FLOOR
+
+
+def test_every_inverse_gives_the_newton_step(place):
+    objective, hessian, gradient = place.objective, place.hessian, place.point.gradient
+    step = np.linalg.solve(place.whole, place.gradient)
+    for limit in (1e11, 0):  # by Cholesky, and by QR
+        inverse = Inverse.factored(objective, hessian, None, limit)
+        assert relative(inverse.solve(gradient), step) <= FLOOR
+        assert relative(inverse.decrement(gradient), step @ place.gradient) <= FLOOR
+        assert inverse.doubt(objective, place.point.probabilities / 3) == pytest.approx(3)
+    rough = Inverse.of_diagonal(objective, hessian)
+    assert rough.rough and not inverse.rough  # noqa: PT018
+    for goal in (1e-3, 1e-9):
+        found = rough.iterated(objective, gradient, rough.share(gradient, goal))
+        assert (
+            np.linalg.norm(
+                hessian.reduced(
+                    (place.whole @ found.ravel() - place.gradient).reshape(*found.shape, 1)
+                )
+            )
+            <= goal
+        )
+    W = rough.factor.whiten(np.eye(len(place.H)))
+    assert relative(rough.factor.unwhiten(np.eye(W.shape[1])), W) <= FLOOR
+    whole = Whole(inverse, objective.frame, place.model._common)
+    assert relative(whole.solve(place.gradient[:, None]), step) <= TOLERANCE
+
+
+def test_a_factor_less_some_rows_is_that_of_the_others(place):
+    inverse, rows, w = (
+        Inverse.factored(place.objective, place.hessian, None),
+        place.model._rows,
+        place.w.copy(),
+    )
+    for ids in ([3], [1, 30]):
+        gone, rows, ranks = rows.divide(ids)
+        lost = Objective(
+            gone, 0.7, place.objective.frame, place.objective.free, place.objective.width
+        )
+        assert inverse.without(lost, ranks, 0.0) is None
+        inverse, w[ids] = inverse.without(lost, ranks, np.inf), 0.0
+        H = place.reduced(place.expansion(w)[1])
+        assert relative(inverse.factor.solve(H), np.eye(len(H))) <= FLOOR
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_a_sample_of_terms_is_small_and_close_to_the_whole(classes):
+    place = Place(classes, True, n=6000)
+    objective, hessian, times = place.objective, place.hessian, 128
+    sample = hessian.sampled(objective, hessian.diagonal(objective), times)
+    count = sum(len(terms.row) for terms in sample.terms())
+    assert count == pytest.approx(times * classes * objective.size, rel=0.15)
+    values = scipy.linalg.eigvalsh(sample.matrix(objective), place.H, lower=False)
+    assert np.abs(values - 1).max() <= 3 / times**0.5
+    some = np.arange(5, 6000, 7)
+    for part, terms in zip(sample.terms(some), sample.terms(), strict=True):
+        np.testing.assert_array_equal(part, terms.only(np.isin(terms.row, some)))
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("intercept", [True, "penalised"])
+def test_the_reported_figures_are_sharp_where_a_search_stops_early(
+    classes, intercept, route, monkeypatch
+):
+    monkeypatch.setattr(solver, "PROMISE", 1.0)
+    monkeypatch.setattr(solver, "TOLERANCE", 1e-2)
+    case = drawn(ordinary, classes, 0, n=24)
+    X = case.X + 50 * (intercept is True)
+    model = lv.logistic(X, case.y, 0.3, intercept=intercept)
+    theta = parameters(model)
+    gradient = expansion(design(X, True), case.y, np.ones(24), theta, 0.3, intercept is True)[0]
+    assert model.gradient == pytest.approx(np.linalg.norm(gradient), 1e-3)
+    distance = np.linalg.norm(theta - minimiser(X, case.y, theta, 0.3, intercept))
+    assert 1 / 2 <= model.distance_estimate / distance <= (2 if route != "iterated" else np.inf)
+    assert intercept is True or model.distance_bound == pytest.approx(model.gradient / 0.3, 1e-3)
+    assert model.exact
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_small_blocks_change_nothing(classes, route, small_blocks):
+    case = drawn(ordinary, classes, 0)
+    model = lv.logistic(case.X, case.y, intercept="penalised").forget(case.gone[:2])
+    model = model.forget(case.gone[2:])
+    assert_refit(model, case.X[case.kept], case.y[case.kept], intercept="penalised")
+    assert ("a bound" in repr(model)) == (model.distance_bound <= 1e-8)
+
+
+def test_a_search_that_does_not_settle_raises(monkeypatch):
+    monkeypatch.setattr(solver, "STEPS", 1)
+    with pytest.raises(lv.PrecisionError, match=r"did not settle.*Raise alpha"):
+        lv.logistic(*blobs(np.random.default_rng(0), 20, 2, 2))
