@@ -17,8 +17,6 @@ from leverage.models.optimisers import Adam
 HIDDEN, EPOCHS, LR, BATCH, EVERY = 64, 400, 0.01, 32, 5
 HALF_LIFE = 100
 """Steps in which the guard's stiffness halves."""
-SHORTLIST, RESCAN = 64, 10
-"""How many rows of task A are ranked at each step, and the steps between passes over them all."""
 PROBES = 20
 """Batches whose gradients at the checkpoint give the forecast's step."""
 SETTINGS = {
@@ -28,8 +26,6 @@ SETTINGS = {
     "batch": BATCH,
     "every": EVERY,
     "half_life": HALF_LIFE,
-    "shortlist": SHORTLIST,
-    "rescan": RESCAN,
     "probes": PROBES,
 }
 
@@ -49,8 +45,8 @@ class Condition:
     Attributes:
         rehearse: Whether rows of task A replace some of each batch.
         balanced: Whether those rows together weigh as much as the rest of the batch.
-        hardest: Rehearse the rows nearest to flipping now, not random ones. They come from a
-            shortlist, which a forward pass over task A's training rows renews every few steps.
+        hardest: Rehearse the rows nearest to flipping now, not random ones. Finding them takes a
+            forward pass over task A's training rows at each step.
         lr: Adam's learning rate.
         smoothing: The share of each target that is spread evenly over all classes.
         stiffness: How strongly task A's curvature holds the first steps back; see `Guard`.
@@ -161,12 +157,8 @@ class Checkpoint:
         for step, (old, new) in enumerate(zip(self.old, self.new, strict=True)):
             batch = self.b.take(new)
             if condition.hardest:
-                if step % RESCAN == 0:
-                    listed = np.arange(len(self.a.y))
-                rows = self.a.take(listed)
-                order = margins(self.tape(theta, rows).outputs, rows.y).argsort()
-                listed = listed[order[:SHORTLIST]]
-                old = listed[np.arange(count) % len(listed)]
+                nearest = margins(self.tape(theta, self.a).outputs, self.a.y).argsort()
+                old = nearest[np.arange(count) % len(nearest)]
             if condition.rehearse:
                 batch.x[:count], batch.y[:count] = self.a.take(old)
             gradient = self.gradient(theta, batch, weights, condition.smoothing)

@@ -63,8 +63,10 @@ class NetworkTape(Tape):
     def __init__(self, network: Network, theta: Array, x: Array) -> None:
         self.network, self.layers, self.inputs = network, network.layers(theta), [x]
         for weights, biases in self.layers[:-1]:
-            z = self.inputs[-1] @ weights + biases
-            self.inputs.append(np.tanh(z) if network.activation == "tanh" else np.maximum(z, 0))
+            z = self.inputs[-1] @ weights
+            z += biases
+            tanh = network.activation == "tanh"
+            self.inputs.append(np.tanh(z, out=z) if tanh else np.maximum(z, 0.0, out=z))
         self.outputs = self.inputs[-1] @ self.layers[-1][0] + self.layers[-1][1]
 
     @cached_property
