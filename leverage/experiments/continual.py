@@ -153,11 +153,13 @@ class Checkpoint:
         weights = np.full((BATCH, 1), 1 / BATCH)
         if condition.balanced:
             weights[:count], weights[count:] = 0.5 / count, 0.5 / (BATCH - count)
+        rough = self.a.x.astype(np.float32)  # enough to rank rows, at half the cost
         yield theta
         for step, (old, new) in enumerate(zip(self.old, self.new, strict=True)):
             batch = self.b.take(new)
             if condition.hardest:
-                nearest = margins(self.tape(theta, self.a).outputs, self.a.y).argsort()
+                outputs = NetworkTape(self.network, theta.astype(np.float32), rough).outputs
+                nearest = margins(outputs, self.a.y).argsort()
                 old = nearest[np.arange(count) % len(nearest)]
             if condition.rehearse:
                 batch.x[:count], batch.y[:count] = self.a.take(old)
