@@ -19,8 +19,13 @@ from leverage.models.base import Model
 from leverage.models.linearised import Linearised
 
 
-def _objective(local: Local, method: Reweighting | Projected) -> tuple[Expand, Array]:
-    """The true objective as a function of the step from the reference, and where that starts."""
+def _objective(
+    local: Local, method: Reweighting | Projected, tolerance: float
+) -> tuple[Expand, Array]:
+    """The true objective as a function of the step from the reference, and where that starts.
+
+    Its solves stop at this relative residual.
+    """
     model, origin = local.original, local.retrained._theta
     free = projector(local, method)
     known = local.preconditioner()
@@ -40,7 +45,7 @@ def _objective(local: Local, method: Reweighting | Projected) -> tuple[Expand, A
         return Expansion(
             free(retain.gradient() + model._penalise(origin + step)) - rho * force,
             force,
-            lambda v: krylov.solve(times, v.ravel(), precondition, 1e-6).reshape(v.shape),
+            lambda v: krylov.solve(times, v.ravel(), precondition, tolerance).reshape(v.shape),
         )
 
     away = model._theta - origin
@@ -95,11 +100,14 @@ class Check:
         if run is not None and repr(getattr(run, "method", None)) != repr(method):
             got = getattr(run, "method", run)
             raise ValueError(f"run must come from split.run({method!r}); got one of {got!r}.")
-        expand, start = _objective(local, method)
+        # Each step of Newton's method corrects the last one's solve, so these may be rough.
+        expand, start = _objective(local, method, 1e-4)
         floor = 1e-7 * np.linalg.norm(gap.model._theta - origin) + 1e-12 * np.linalg.norm(origin)
         with explained(local.original), np.errstate(all="ignore"):
             try:
-                points, end = follow(expand, start, np.array([method.rho]), 1e-4, float(floor))
+                points, end = follow(
+                    expand, start, np.array([method.rho]), 1e-4, float(floor), resolution=0.01
+                )
             except np.linalg.LinAlgError as failure:
                 raise UnstableError(
                     f"Newton's method finds no strict minimum next to {local.reference}, so there "
@@ -109,11 +117,11 @@ class Check:
                 ) from failure
             if end is not None:
                 raise UnstableError(
-                    f"The true stationary point of {method!r} ends at rho = {end:.4g}, before the "
-                    "forecast does. Check a smaller rho.",
+                    f"The true stationary point of {method!r} ends near rho = {end:.2g}, before "
+                    "the forecast does. Check a smaller rho.",
                     float(end),
                 )
-            first = expand(start, method.rho)
+            first = _objective(local, method, 1e-6)[0](start, method.rho)
             best = start - first.solve(first.gradient)
         parts = (local.at_forget, local.at_retain)
 

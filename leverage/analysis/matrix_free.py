@@ -93,8 +93,13 @@ class MatrixFree(Approximate):
             norm = float(np.linalg.norm(self.cross_kernel(), "fro" if frobenius else 2))
             return Estimate(norm, norm * krylov.TOLERANCE**0.5)
         if frobenius:
-            probes = (rng.choice([-1.0, 1.0], size) for _ in range(PROBES))
-            squares = [np.square(self.push_retain(self._influence(v))).sum() for v in probes]
+            squares = []
+            for _ in range(PROBES):  # the probes scatter far more than a rough solve errs
+                right = self.at_forget.pull(rng.choice([-1.0, 1.0], self.outputs.shape))
+                with explained(self.original):
+                    step = krylov.solve(self.h.times, right.ravel(), self.h.precondition, 1e-4)
+                change = self.push_retain(self.original.n * step.reshape(right.shape))
+                squares.append(np.square(change).sum())
             norm = float(np.sqrt(np.mean(squares)))
             return Estimate(norm, float(np.std(squares, ddof=1)) / PROBES**0.5 / (norm + 1e-300))
 

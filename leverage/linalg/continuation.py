@@ -36,13 +36,19 @@ def _correct(
 
 
 def follow(
-    expand: Expand, start: Array, rhos: Array, tolerance: float, floor: float = 0.0
+    expand: Expand,
+    start: Array,
+    rhos: Array,
+    tolerance: float,
+    floor: float = 0.0,
+    resolution: float = 0.0,
 ) -> tuple[list[Array], float | None]:
     """The minima at the ascending rhos that the branch reaches, and the rho at which it ends.
 
     A step counts only if the tangent predicted it well and turned little, so that it cannot land
-    on another branch. Points are right to the square of `tolerance`, and the end to `tolerance`.
-    The end is None if it lies past the last rho. A correction under `floor` counts as noise.
+    on another branch. Points are right to the square of `tolerance`, and the end to `tolerance`
+    or to a coarser `resolution`. The end is None if it lies past the last rho. A correction under
+    `floor` counts as noise.
     """
     points: list[Array] = []
     rho, stride = 0.0, np.inf
@@ -59,7 +65,7 @@ def follow(
                 if not np.linalg.norm(turned - tangent) <= most:
                     raise np.linalg.LinAlgError("the branch turned")
             except np.linalg.LinAlgError:
-                if stride <= tolerance * rho + 1e-300:
+                if stride <= max(tolerance, resolution) * rho + 1e-300:
                     return points, ahead
                 stride /= 2 if rho else 4
             else:

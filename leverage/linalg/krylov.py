@@ -229,4 +229,4 @@ def leading(times: Operator, start: Array, count: int, tolerance: float) -> tupl
         )
     except linalg.ArpackNoConvergence as error:
         raise NoConvergenceError("the Lanczos iteration did not converge") from error
-    return values[::-1], vectors[:, ::-1]
+    return values[::-1], vectors[:, ::-1].copy()  # BLAS cannot take reversed columns
