@@ -10,14 +10,15 @@ COMMANDS = ("demo", "rehearsal", "mnist", "cifar10", "tofu")
 
 
 def main(arguments: list[str]) -> None:
-    name = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "demo"
+    named = arguments and not arguments[0].startswith("-")
+    name, *flags = arguments if named else ["demo", *arguments]
     commands = f"commands: {', '.join(COMMANDS)}; each has its own --help"
     if name not in COMMANDS:
         sys.exit(f"Unknown command {name!r}. The {commands}.")
     module = import_module(f"leverage.experiments.{name}")
     parser = ArgumentParser(f"python -m leverage {name}", None, module.__doc__, commands)
     module.options(parser)
-    given = vars(parser.parse_args(arguments))
+    given = vars(parser.parse_args(flags))
     try:
         module.run(**{key: value for key, value in given.items() if value is not None})
     except KeyboardInterrupt:

@@ -89,6 +89,7 @@ def _seed(setup: Setup, pixels: Array, y: Array, steps: int, seed: int) -> Recor
     rng = np.random.default_rng(seed)
     drawn = rng.choice(len(y), setup.rows, replace=False)
     x, y = pixels[drawn].reshape(setup.rows, -1).astype(np.float64) / 255, y[drawn]
+    x = x.compress(np.ptp(x, axis=0) > 0, axis=1)  # a constant pixel is 0 once centred
     x, y = x - x.mean(axis=0), np.unique(y, return_inverse=True)[1]
     record = {case: _case(split, x, y, steps) for case, split in setup.splits(x, y, rng)}
     ratios = {name: record["class"][name] / record["random"][name] for name in PUBLISHED_RATIOS}

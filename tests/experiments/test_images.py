@@ -111,7 +111,7 @@ def test_cifar10_ranks_the_curvatures_and_resumes(tmp_path, archive, capsys):
 
 def test_cifar10_scores_agree_with_the_check_and_stop_where_the_minimum_ends():
     x, y = pictures(0, side=2)
-    split = lv.split(mlp(x.reshape(60, -1) / 255, y, (2,), lam=0.01), y == 0)
+    split = lv.split(mlp(x.reshape(60, -1) / 255, y, (2,), lam=0.01), range(3))
     record, check = (
         cifar10._case(split, (0.05, 0.99)),
         split.check(lv.GradDiff(0.05 * split.rho_max)),
