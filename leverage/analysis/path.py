@@ -55,7 +55,7 @@ def _decomposed(model: Ridge, groups: Groups, alphas: Array, orthogonal: bool) -
     """The held-out squares from one decomposition; NaN where they would be inaccurate."""
     n, d = model._rows.shape
     with suppress(np.linalg.LinAlgError):
-        if d > n:
+        if d > 0.9 * n:  # near d = n every leverage is close to 1, which the parameters cannot show
             problem = replace(model._solution.problem, alpha=float(alphas[0]))
             return wide_squares(problem, groups, alphas, orthogonal)
         solution = _penalised(model, alphas[0], "qr" if orthogonal else "auto")._solution

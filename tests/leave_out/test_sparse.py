@@ -73,6 +73,18 @@ def test_logistic_equal_to_dense_x(classes, size):
     assert_same(*(lv.leave_out(lv.logistic(x, y), labels) for x in (X, X.toarray())), rtol=1e-6)
 
 
+def test_groups_just_past_the_tolerance_are_refined_without_a_dense_qr(monkeypatch):
+    rng = np.random.default_rng(0)
+    X, y, labels = one_hot(rng, 2000, 200, 40)[0], rng.standard_normal(2000), np.arange(2000) // 50
+    truth = lv.leave_out(lv.ridge(X.toarray(), y), labels)
+    assert not truth._route.known
+    monkeypatch.setattr("leverage.analysis.held_out.primal.TOLERANCE", 0.0)
+    out = lv.leave_out(lv.ridge(X, y), labels)
+    assert len(out._route.known) == 40
+    assert not out._route.solution.orthogonal
+    assert_same(out, truth)
+
+
 def test_a_flip_set_at_a_sparse_row(monkeypatch):
     monkeypatch.setattr("leverage.analysis.flip.WORK", 1e8)
     rng = np.random.default_rng(0)
@@ -85,7 +97,7 @@ def test_a_flip_set_at_a_sparse_row(monkeypatch):
         assert_allclose(model.forget(flip.ids).outputs(row), flip.after, 1e-10)
 
 
-@pytest.mark.parametrize("job", ["groups", "own effects", "path"])
+@pytest.mark.parametrize("job", ["groups", "own effects", "path", "logistic"])
 def test_memory_stays_far_below_that_of_dense_x(job):
     rng = np.random.default_rng(0)
     X, codes = one_hot(rng, 40_000, 300, 40)

@@ -26,13 +26,21 @@ def _dual(model: Ridge, groups: Groups) -> Dual | None:
     return None
 
 
+def _affordable(model: Ridge, groups: Groups) -> int:
+    """How many groups cost less to refine than a QR factorisation, which is dense, would."""
+    few, p = min(FEW, len(groups) // 8), len(model._theta)
+    if not groups.given:  # refinement does not mend the 1 − h that a row's statistics need
+        return few
+    return max(few, (p * p // 1000 if model._rows.sparse else p // 16) // model._width)
+
+
 def _primal(model: Ridge, groups: Groups) -> Primal:
     solution = model._solution
     if not solution.orthogonal:
         # Coefficients can be refined where their factor cannot, so leverage has its own check.
         if not isinstance(solution.factor, Kernel) and solution.defect <= 1e-8:
             route = Primal(model, groups, solution)
-            if (route.doubtful & route.mild).sum() <= min(FEW, len(groups) // 8):
+            if (route.doubtful & route.mild).sum() <= _affordable(model, groups):
                 return route
         solution = solvers.fit(solution.problem, "qr")
     route = Primal(model, groups, solution)

@@ -49,7 +49,9 @@ class Masked:
         return (high - penalty) + low, squares + np.einsum("pk,pk->k", penalty, theta)
 
     def _descent(self, theta: Array, outputs: Array | None, precise: bool) -> tuple[Array, ...]:
-        frame = self.problem.frame
+        frame, theta = self.problem.frame, np.ascontiguousarray(theta)
+        if outputs is not None and not outputs.any():  # one column of targets serves them all
+            outputs = outputs[:1]
         shift: Array | float = 0.0
         if outputs is not None and frame.lead:
             shift = np.asarray(frame.y_shift)[outputs]
@@ -59,14 +61,15 @@ class Masked:
             y = np.zeros((1, 1)) if outputs is None else block.y[:, outputs]
             if precise:
                 residual, design = problem.precise_residual(block._replace(y=y), theta)
-                terms = design.transposed_times(weights * residual)
+                terms = design.transposed_times(weighted := weights * residual)
                 high, error = compensated.total([high, *terms])
                 low = low + error
             else:
                 x = frame.centre(block.x)
-                residual = y - shift - frame.times(x, theta)
-                high += frame.transposed_times(x, weights * residual)
-            squares = squares + np.einsum("ik,ik->k", weights * residual, residual)
+                residual = frame.times(x, theta)
+                np.subtract(y - shift, residual, out=residual)
+                high += frame.transposed_times(x, weighted := weights * residual)
+            squares = squares + np.einsum("ik,ik->k", weighted, residual)
         return high, low, squares
 
     def cancellation(self, theta: Array) -> Array:
