@@ -64,7 +64,7 @@ def test_forget(race, data, classes, target, reach, short):
     ("classes", "reach", "short"),
     [
         (2, {"newton-cholesky": 8}, {"newton-cg": 9, "lbfgs": 120}),
-        (10, {}, {"newton-cholesky": 1, "newton-cg": 9, "lbfgs": 120}),
+        (10, {}, {"newton-cholesky": 1, "newton-cg": 11, "lbfgs": 300}),
     ],
     ids=["two", "ten"],
 )

@@ -13,7 +13,8 @@ from leverage.data.groups import Groups
 from leverage.data.tables import Tabular, cell
 from leverage.linalg import solvers
 from leverage.linalg.arrays import Array, frozen
-from leverage.models.ridge import Ridge, ridge
+from leverage.linalg.problem import Frame, Problem
+from leverage.models.ridge import Ridge, regression_rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,10 +45,8 @@ class RidgePath(Tabular):
 
 
 def _penalised(model: Ridge, alpha: float, solver: str = "auto") -> Ridge:
-    """The fit of the same rows with another penalty."""
-    if alpha == model.alpha and (solver == "auto" or model._solution.orthogonal):
-        return model
-    solution = solvers.fit(replace(model._solution.problem, alpha=float(alpha)), solver)
+    """The fit of the model's rows with this penalty."""
+    solution = solvers.fit(Problem(model._rows, float(alpha), Frame(model._lead)), solver)
     return replace(model, alpha=float(alpha))._holding(solution)
 
 
@@ -55,8 +54,11 @@ def _decomposed(model: Ridge, groups: Groups, alphas: Array, orthogonal: bool) -
     """The held-out squares from one decomposition; NaN where they would be inaccurate."""
     n, d = model._rows.shape
     with suppress(np.linalg.LinAlgError):
-        if d > 0.9 * n:  # near d = n every leverage is close to 1, which the parameters cannot show
-            problem = replace(model._solution.problem, alpha=float(alphas[0]))
+        # Near d = n every leverage is close to 1, so that 1 − h keeps its digits only in the rows.
+        if d > 0.9 * n and not model._rows.distributed:
+            problem = Problem(
+                model._rows, float(alphas[0]), Frame.around(model._rows, bool(model._lead))
+            )
             return wide_squares(problem, groups, alphas, orthogonal)
         solution = _penalised(model, alphas[0], "qr" if orthogonal else "auto")._solution
         return Tall(solution, model._rows, alphas).squares(groups)
@@ -108,7 +110,12 @@ def ridge_path(
     if not len(alphas):
         raise ValueError("alphas is empty; give at least one penalty.")
     distinct, places = np.unique(alphas, return_inverse=True)
-    model = ridge(X, y, distinct[0], intercept=intercept, sample_weight=sample_weight)
+    rows, flat = regression_rows(X, y, sample_weight)
+    # It stays unfitted, since the decomposition of wide X needs no coefficients.
+    blank = np.zeros(
+        (checks.flag(intercept, "intercept") + rows.shape[1], rows.targets()[0].shape[1])
+    )
+    model = Ridge(alpha=0.0, columns=None, _rows=rows, _theta=blank, _flat=flat)
     partition = Groups.of(groups, model._rows)
     with model._rows.unwatched(), np.errstate(all="ignore"):
         squares = _squares(model, partition, distinct)
