@@ -13,9 +13,9 @@ from leverage.analysis.held_out.primal import Primal
 from leverage.analysis.held_out.refine import refined
 from leverage.data.groups import Groups
 from leverage.models.logistic import Logistic
-from tests.leave_out.standard import assert_same
+from tests.leave_out.standard import assert_same, check_path
 from tests.logistic.problems import blobs
-from tests.ridge.oracles import FLOOR, relative
+from tests.ridge.oracles import FLOOR, THRESHOLD, relative
 from tests.ridge.problems import around
 from tests.ridge.test_routes import rescaled
 
@@ -106,7 +106,7 @@ def test_a_shortcut_is_right_and_sure(wide, orthogonal, grouped, intercept, weig
 def test_a_slower_route_can_take_every_group(way, grouped, intercept, weighted, small_blocks):
     case = ordinary("wide" in way, intercept, weighted)
     case.X[0] *= 30  # this row nearly owns a direction, and its group one of them wholly
-    case.X[:, 1] = LABELS == LABELS[0]
+    case.X[:, 1] = LABELS[0] == LABELS
     route = route_of(case, grouped, False)
     groups = np.arange(len(route.groups))
     refits = dict(refined(route, groups)) if way == "refined" else None
@@ -209,3 +209,43 @@ def test_a_newton_step_does_not_depend_on_its_factor_or_blocks(
     monkeypatch.setattr(Logistic, "_inverse", lambda _: None)
     request.getfixturevalue("small_blocks")
     assert_same(lv.leave_out(model, labels), truth)
+
+
+@each_factor
+@each_grouping
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("cause", ["huge row", "huge target", "near twins"])
+def test_a_shortcut_knows_when_it_has_lost_digits(cause, wide, grouped, orthogonal, monkeypatch):
+    """It never trusts a result whose true error is 30 times its tolerance."""
+    case, row = replace(ordinary(wide, False, True), alpha=1e-9), np.argmin(LABELS)
+    if cause == "huge row":
+        case.X[row] *= 1e4
+    elif cause == "huge target":
+        case.y[row] = 1e9
+    else:
+        twins = case.X if wide else case.X.T
+        twins[1] = twins[0] + 1e-3 * twins[1]
+    labels, outputs = LABELS if grouped else np.arange(len(LABELS)), np.zeros(case.y.shape)
+    for rows in labels == np.unique(labels)[:, None]:
+        outputs[rows] = case.exact(~rows).residual(case.X[rows], outputs[rows])
+    route = route_of(case, grouped, orthogonal)
+    errors = (np.sqrt(route._summed(*[route.outputs - outputs] * 2)) / route._size()).max(axis=1)
+    for module in ("primal", "dual"):
+        monkeypatch.setattr(
+            f"leverage.analysis.held_out.{module}.TOLERANCE", errors.max() / THRESHOLD
+        )
+    assert route_of(case, grouped, orthogonal).doubtful[errors.argmax()]
+
+    def path(promise):
+        monkeypatch.setattr(penalties, "PROMISE", promise)
+        return path_of(case, grouped, orthogonal, np.array([case.alpha, 1.0]))[0]
+
+    error = relative(path(1.0), case.weights @ np.square(outputs - case.y).sum(axis=1))
+    assert error <= FLOOR or np.isnan(path(error / THRESHOLD))
+
+
+@pytest.mark.parametrize("size", [30, 100, 300, 1000])
+def test_a_wide_path_with_one_large_row_meets_the_standard(size):
+    case = ordinary(True, False, True)
+    case.X[np.argmin(LABELS)] *= size
+    check_path(case, [1.0, 10.0], None)

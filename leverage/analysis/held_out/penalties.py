@@ -159,12 +159,15 @@ def wide_squares(problem: Problem, groups: Groups, alphas: Array, orthogonal: bo
     first = damping * (np.sqrt(values[0] * values)[:, None] if orthogonal else values[0])
     for left, right in ((first, damping), (damping, first)):
         noise += 2 * EPS * np.sqrt(squared @ left**2 * (power @ right**2) / n)
+    # The decomposition errs in G itself too, whose entries are tiny for a row far above the others.
+    blur = EPS * np.sqrt(squared @ first**2 * (squared @ damping**2) / n)
     total, error = np.zeros((2, len(alphas)))
     for _, ranks in groups.batches(max(BLOCK // n, 1)):
         for some, block in outers(basis[ranks], shrunk):
             inverse, condition = inverted(block)
             squares = np.square(inverse @ duals[some][:, ranks]).sum(axis=(2, 3))
-            lost = np.linalg.norm(inverse * noise.T[some][:, ranks][:, :, None], axis=(2, 3))
+            off = noise.T[some][:, ranks] + blur.T[some][:, ranks] * np.sqrt(squares)[..., None]
+            lost = np.linalg.norm(inverse * off[:, :, None], axis=(2, 3))
             total[some] += squares.sum(axis=1)
             error[some] += 2 * (np.sqrt(squares) * lost + EPS * condition * squares).sum(axis=1)
     return np.where(error <= PROMISE * total, total, np.nan)
