@@ -1,0 +1,56 @@
+"""Each search for a flip set alone: `flip_set` keeps the best, which hides a fault in the others."""
+
+import numpy as np
+import pytest
+from sklearn.linear_model import RidgeClassifier
+
+import leverage as lv
+from leverage.analysis.flip import Search
+from leverage.data.groups import Groups
+from tests.leave_out.test_flip import problem, refit
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_search_does_what_a_loop_of_refits_does(seed):
+    X, y = problem(seed, 16)
+    model = lv.ridge(X, y, 0.1)
+    goal = model.coef[0] - 0.45
+    search = Search(model, Groups.of(None, model._rows), np.array([[0.0], [1.0], [0.0]]), goal)
+
+    def gap(gone):
+        return refit(X, y, gone, 0.1)[0] - goal
+
+    def ranking(gone):
+        helpful = [row for row in range(16) if row not in gone and gap([*gone, row]) < gap(gone)]
+        return sorted(helpful, key=lambda row: gap([*gone, row]))
+
+    order, gains = search.ranked(search.start)
+    assert order.tolist() == ranking([])
+    assert gains == pytest.approx([gap([]) - gap([row]) for row in order])
+    greedy = []
+    while gap(greedy) >= 0 and len(greedy) < 8:
+        greedy.append(ranking(greedy)[0])
+    state = search.greedy(8)
+    assert (list(state.removed), state.gap) == (greedy, pytest.approx(gap(greedy)))
+    assert search.greedy(len(greedy) - 1) is None
+    assert len(search.beam(len(greedy)).removed) <= len(greedy)
+    state = search.one_shot(8)
+    assert (state is not None) == (gap(order[:8]) < 0)
+    if state:
+        assert list(state.removed) == order[: len(state.removed)].tolist()
+        assert gap(state.removed) < 0 <= gap(state.removed[:-1])
+
+
+def test_a_ridge_classifier_keeps_every_class():
+    X, y = np.arange(8.0)[:, None], [0] * 7 + [1]
+    flip = lv.flip_set(lv.from_sklearn(RidgeClassifier().fit(X, y), X, y), coef=0)
+    assert 7 not in flip.ids
+
+
+def test_a_wide_model_flips():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(12, 20)) + 3, rng.normal(size=12)
+    model = lv.ridge(X, y)
+    flip = lv.flip_set(model, coef=(column := int(np.abs(model.coef).argmin())))
+    assert flip.after == pytest.approx(refit(X, y, flip.ids, 1.0)[column])
+    assert flip.before * flip.after < 0
