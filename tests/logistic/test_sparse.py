@@ -11,7 +11,7 @@ from sklearn.naive_bayes import GaussianNB
 
 import leverage as lv
 from leverage.models.entropy import objective
-from tests.logistic.oracles import assert_refit, parameters
+from tests.logistic.oracles import assert_refit, newton_step, parameters
 from tests.logistic.problems import CASES, documents, drawn
 
 
@@ -79,6 +79,15 @@ def test_memory_stays_far_below_that_of_dense_x(n, d):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8 * n * d / 4
+
+
+@pytest.mark.parametrize(("alpha", "factored"), [(1.0, False), (1e-6, True)])
+def test_a_costly_factor_is_built_only_for_a_tiny_penalty(alpha, factored):
+    X, y = documents(3000, 1500, 2, words=3)
+    model = lv.logistic(X[:, :-1], y, alpha).forget(range(5))
+    assert model._minimum.inverse.rough != factored
+    step = newton_step(X[5:, :-1].toarray(), y[5:], parameters(model), alpha)
+    assert np.abs(step).max() <= 1e-8
 
 
 def test_dask_x_is_read_into_memory_unless_it_is_huge():
