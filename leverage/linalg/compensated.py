@@ -42,7 +42,7 @@ def _exponents(a: Array) -> Array:
 
 def _cut(a: Array, exponents: Array, bits: int) -> list[Array]:
     """Three slices that sum to `a`; the first two lie on a grid of `bits` bits a column."""
-    slices = []
+    slices: list[Array] = []
     for level in (1, 2):
         big = np.ldexp(1.5, exponents + 52 - level * bits)
         top = a + big
