@@ -119,23 +119,34 @@ class Ids:
 
     def _labelled(self, labels: Any) -> Array:
         if hasattr(self.labels, "levels"):
-            found = [self._under(key) for key in labels]
+            keys = [key if isinstance(key, tuple) else (key,) for key in labels]
+            sizes = sorted(set(map(len, keys)))
+            found = [self._under([key for key in keys if len(key) == size]) for size in sizes]
             return np.unique(np.concatenate([np.empty(0, dtype=np.intp), *found]))
         slots = self.labels.get_indexer_for(labels)
         if (slots < 0).any():
             raise _unknown(next(key for key in labels if self.labels.get_indexer_for([key])[0] < 0))
         return np.unique(slots)
 
-    def _under(self, key: Any) -> Array:
-        """The slots under a key of a MultiIndex, which may name its first levels only."""
-        parts = key if isinstance(key, tuple) else (key,)
-        match = np.full(len(self.labels), 0 < len(parts) <= self.labels.nlevels)
-        for part, level, codes in zip(parts, self.labels.levels, self.labels.codes, strict=False):
-            code = level.get_indexer([part])[0]
-            match &= (codes == code) & (code >= 0)
-        if not match.any():
-            raise _unknown(key)
-        return np.flatnonzero(match)
+    def _under(self, keys: list[tuple[Any, ...]]) -> Array:
+        """The slots under keys of one length in a MultiIndex; they may name its first levels."""
+        if not 0 < len(keys[0]) <= self.labels.nlevels:
+            raise _unknown(keys[0])
+        slots, wanted = np.arange(len(self.labels)), []
+        for depth, parts in enumerate(zip(*keys, strict=True)):
+            level = self.labels.levels[depth]
+            wanted.append(codes := level.get_indexer(list(parts)))
+            for place in np.flatnonzero(codes < 0):  # among timestamps, a text is not parsed
+                codes[place] = level.get_indexer([parts[place]])[0]
+            slots = slots[np.isin(self.labels.codes[depth][slots], codes[codes >= 0])]
+        held = list(
+            zip(*(c[slots].tolist() for c in self.labels.codes[: len(wanted)]), strict=True)
+        )
+        named = dict(zip(zip(*(c.tolist() for c in wanted), strict=True), keys, strict=True))
+        if missing := named.keys() - held:
+            key = next(key for codes, key in named.items() if codes in missing)
+            raise _unknown(key if len(key) > 1 else key[0])
+        return slots[[codes in named for codes in held]]
 
     def _positioned(self, values: Array) -> Array:
         if values.dtype.kind not in "iu":

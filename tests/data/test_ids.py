@@ -127,3 +127,13 @@ def test_repeated_labels_align_only_in_order(X, y):
 def test_positions_are_not_labels(X, y):
     with pytest.raises(ValueError, match="holds 3, which is not in the index"):
         lv.ridge(pd.DataFrame(X, index=INDEXES["text"]), y).forget([3])
+
+
+def test_keys_of_several_lengths_in_a_multiindex(X, y):
+    index = pd.MultiIndex.from_product([list("dcbae"), pd.date_range("2020", periods=4), [0, 1]])
+    model = lv.ridge(pd.DataFrame(X, index), y)
+    smaller = model.forget([("c", "2020-01-02"), index[0], index[11], "e", ("b", "2020-01-01", 1)])
+    assert list(smaller.ids) == list(index.delete([0, 10, 11, 17, *range(32, 40)]))
+    for key in [("c", "2021-01-01"), ("z",), (*index[0], 0)]:
+        with pytest.raises(ValueError, match="not in the index"):
+            model.forget([index[1], key])
