@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from leverage.data import checks
+from leverage.data import checks, labels
 from leverage.errors import require
 from leverage.models.base import Model
 from leverage.models.linear import Linear
@@ -58,7 +58,7 @@ def from_sklearn(
     validation = require("sklearn.utils.validation", "sklearn")
     from leverage.adapters import sklearn_match as match
     from leverage.adapters.sklearn_pipeline import unwrapped
-    from leverage.adapters.sklearn_reading import READERS, untuned
+    from leverage.adapters.sklearn_reading import READERS, class_factors, untuned
 
     validation.check_is_fitted(estimator)
     fitted, steps, learned = unwrapped(estimator)
@@ -69,7 +69,8 @@ def from_sklearn(
         weights = np.full(len(y), weights)
     try:
         match.check_shapes(fitted, x, y)
-        model = READERS[type(plain)](plain, fitted, x, y, weights)
+        factors = class_factors(plain, y, n := np.shape(x)[0], weights)
+        model = READERS[type(plain)](plain, fitted, x, y, labels.weighted(factors, y, n, weights))
         match.check_fit(plain, fitted, model, (x, y) if weights is None else (x, y, weights))
     except match.Mismatch as sign:
         raise ValueError(match.explained(sign, fitted, steps is not None)) from None
@@ -82,7 +83,9 @@ def from_sklearn(
         model,
         frozen=stay,
         columns=columns if columns or steps is None else steps.columns(),
-        _estimator=recipe | deepcopy(plain.get_params()),
+        _estimator=recipe
+        | deepcopy(plain.get_params())
+        | ({"class_weight": factors} if factors else {}),
         _preprocessing=steps,
     )
 
@@ -92,7 +95,8 @@ def to_sklearn(model: Model) -> Any:
 
     It is built from the settings and the parameters alone, so it has no record of the first fit.
     A CV estimator or a search comes back as the plain estimator that it chose, because its scores
-    remember the rows. A `Pipeline` comes back with a copy of its frozen preprocessing.
+    remember the rows. A `Pipeline` comes back with a copy of its frozen preprocessing, and balanced
+    class weights as the dict that they were frozen at.
 
     >>> import leverage as lv
     >>> model = lv.ridge([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 0.0], alpha=2.0)

@@ -6,11 +6,12 @@ from pickle import PicklingError
 from typing import Any
 
 from joblib import hash as digest
+from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import Binarizer, Normalizer, PolynomialFeatures
 
 Steps = list[tuple[str, Any]]
-STATELESS = (Binarizer, Normalizer, PolynomialFeatures)
+STATELESS = (Binarizer, HashingVectorizer, Normalizer, PolynomialFeatures)
 """Steps that learn nothing and treat each row alone. A `FunctionTransformer` need not."""
 
 

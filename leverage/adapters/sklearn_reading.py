@@ -52,18 +52,21 @@ def untuned(fitted: Any) -> Any:
     return kind(**settings, C=float(C), l1_ratio=float(ratio or 0))
 
 
-def _class_weighted(estimator: Any, y: Any, n: int, weights: Any) -> Any:
-    if not estimator.class_weight:
-        return weights
+def class_factors(estimator: Any, y: Any, n: int, weights: Any) -> dict[Any, float] | None:
+    """The weight of each class, if the estimator has any."""
+    if not getattr(estimator, "class_weight", None):
+        return None
     classes, codes = labels.encode(y, n)
-    own = np.ones(n) if weights is None else checks.weights(weights, "sample_weight")
-    checks.same_length(own, "sample_weight", n)
     # Only logistic regression balances the sample weights rather than the counts.
-    counted = own if isinstance(estimator, linear_model.LogisticRegression) else None
+    counted = None
+    if weights is not None and isinstance(estimator, linear_model.LogisticRegression):
+        checks.same_length(counted := checks.weights(weights, "sample_weight"), "sample_weight", n)
     factors = compute_class_weight(
         estimator.class_weight, classes=classes, y=classes[codes[:, 0]], sample_weight=counted
     )
-    return own * factors[codes[:, 0]]
+    named = estimator.class_weight if isinstance(estimator.class_weight, dict) else classes
+    pairs = zip(classes.tolist(), factors.tolist(), strict=True)
+    return {label: factor for label, factor in pairs if factor != 1 or label in named}
 
 
 def _ridge(estimator: Any, fitted: Any, X: Any, y: Any, weights: Any) -> Model:
@@ -76,11 +79,11 @@ def _ridge(estimator: Any, fitted: Any, X: Any, y: Any, weights: Any) -> Model:
 
 
 def _ridge_classifier(estimator: Any, fitted: Any, X: Any, y: Any, weights: Any) -> Model:
-    classes, codes = labels.encode(y, n := np.shape(X)[0])
+    classes, codes = labels.encode(y, np.shape(X)[0])
     if len(classes) < 2:
         raise ValueError(f"y has only the class {classes}, but a classifier needs at least two.")
     targets = signs(codes, len(classes))
-    weights = _class_weighted(estimator, y, n, weights)
+    X = checks.matrix(X, "X") if checks.is_dask(X) else X  # dropping a class rewrites the targets
     model = _ridge(estimator, fitted, X, targets[:, 0] if len(classes) == 2 else targets, weights)
     values = {f.name: getattr(model, f.name) for f in fields(model)}
     return RidgeClassifier(**values, labels=classes, counts=np.bincount(codes[:, 0]))
@@ -97,7 +100,6 @@ def _logistic(estimator: Any, fitted: Any, X: Any, y: Any, weights: Any) -> Mode
         if estimator.intercept_scaling != 1:
             refuse(estimator, "intercept_scaling", "Leave it at 1, or use another solver.")
         intercept = "penalised"
-    weights = _class_weighted(estimator, y, np.shape(X)[0], weights)
     return logistic(X, y, 1 / estimator.C, intercept=intercept, sample_weight=weights)
 
 

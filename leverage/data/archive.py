@@ -5,8 +5,11 @@ import json
 import os
 import zipfile
 import zlib
+from datetime import date, datetime
+from decimal import Decimal
 from tokenize import TokenError
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 from numpy.lib.format import read_array
@@ -17,6 +20,13 @@ from leverage.linalg.arrays import Array
 
 FORMAT, VERSION = "leverage-unlearn model", 1
 File = str | os.PathLike[str]
+WRITTEN: dict[type, Any] = {
+    datetime: lambda text: require("pandas", "pandas").Timestamp(text),
+    date: date.fromisoformat,
+    UUID: UUID,
+    Decimal: Decimal,
+}
+"""Labels that JSON lacks are kept as {type: text}. This reads them."""
 
 
 def write(file: File, header: dict[str, Any], arrays: dict[str, Array]) -> None:
@@ -60,8 +70,11 @@ def read(file: File) -> tuple[dict[str, Any], dict[str, Array]]:
     return header, arrays
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def _label(value: Any) -> Any:
+    if isinstance(value, dict):
+        ((name, text),) = value.items()
+        return {kind.__name__: read for kind, read in WRITTEN.items()}[name](text)
+    return tuple(map(_label, value)) if isinstance(value, list) else value
 
 
 def pack(values: Any, name: str) -> Array:
@@ -71,21 +84,24 @@ def pack(values: Any, name: str) -> Array:
         # A text type is as wide as the longest label that it ever held.
         return np.array(plain.tolist()) if plain.dtype.kind in "US" else plain
 
-    def number(item: Any) -> Any:
+    def plainer(item: Any) -> Any:
         if isinstance(item, np.number | np.bool_):
             return item.item()
+        for kind in WRITTEN:
+            if isinstance(item, kind):
+                return {kind.__name__: str(item)}
         raise TypeError(
             f"The {name} hold {item!r}, of a type that a file without pickle cannot keep. Fit with "
-            "text, numbers or timestamps instead."
+            "text, numbers, dates or UUIDs instead."
         )
 
-    return np.array(json.dumps(list(values), default=number).encode())
+    return np.array(json.dumps(list(values), default=plainer).encode())
 
 
 def unpack(packed: Array) -> Array:
     if packed.ndim:
         return packed
-    return np.fromiter(map(_tuples, json.loads(packed.item())), dtype=object)
+    return np.fromiter(map(_label, json.loads(packed.item())), dtype=object)
 
 
 def pack_index(index: Any) -> tuple[list[dict[str, Any]], dict[str, Array]]:
@@ -106,7 +122,7 @@ def pack_index(index: Any) -> tuple[list[dict[str, Any]], dict[str, Array]]:
     if not same:
         raise TypeError(
             f"Row labels of type {index.dtype} would not come back from a file as they are. Fit "
-            "with an index of text, numbers or timestamps."
+            "with an index of text, numbers, dates or UUIDs."
         )
     return levels, arrays
 

@@ -62,10 +62,12 @@ def shown(value: Any) -> str:
 
 
 def _entry(name: str, index: tuple[Any, ...], source: Any = None) -> str:
-    """How the caller would write one entry: by labels if `source` is a pandas object."""
+    """How the caller would write one entry: by labels if `source` is a data frame."""
     if index_of(source) is not None:
         labels = (axis[place] for axis, place in zip(source.axes, index, strict=False))
         return f"{name}.loc[{', '.join(map(shown, labels))}]"
+    if len(index) == 2 and (columns := columns_of(source)):
+        index = (index[0], columns[index[1]])
     return f"{name}[{', '.join(map(shown, index))}]" if index else name
 
 
@@ -123,6 +125,10 @@ def numeric(value: Any, name: str) -> Array:
         )
     if index_of(value) is not None and value.ndim == 2:
         return _frame(value, name)
+    if hasattr(type(value), "collect_schema"):  # Polars would give a date as a count of some unit
+        for label, dtype in value.collect_schema().items():
+            if dtype.is_temporal():
+                raise TypeError(f"{name}[{label!r}] is of type {dtype}. Encode it as numbers.")
     out = array(value, name)
     if out.dtype.kind in "biuf":
         return out
@@ -244,7 +250,10 @@ def index_of(value: Any) -> Any:
 
 def columns_of(value: Any) -> tuple[Any, ...] | None:
     """The column names of a data frame, or None."""
-    return tuple(value.columns) if hasattr(value, "columns") else None
+    if not hasattr(value, "columns"):
+        return None
+    # The `columns` of an Arrow table are its data.
+    return tuple(value.column_names if hasattr(type(value), "column_names") else value.columns)
 
 
 def same_index(**named: Any) -> None:

@@ -64,6 +64,16 @@ def encode(y: Any, n: int, classes: Any = None, name: str = "y") -> tuple[Array,
     return classes, np.array([places[label] for label in present.tolist()], np.intp)[codes, None]
 
 
+def weighted(factors: dict[Any, float] | None, y: Any, n: int, sample_weight: Any) -> Any:
+    """The caller's weights for n rows, each times the factor of its class."""
+    if not factors:
+        return sample_weight
+    classes, codes = encode(y, n)
+    own = np.ones(n) if sample_weight is None else checks.weights(sample_weight, "sample_weight")
+    checks.same_length(own, "sample_weight", n)
+    return own * np.array([factors.get(label, 1.0) for label in classes.tolist()])[codes[:, 0]]
+
+
 def remaining(classes: Array, kept: Array) -> Array:
     """The classes with these numbers, and no trace of the others."""
     if len(kept) == 1:

@@ -210,7 +210,10 @@ class DaskStore(Store):
 def _sized(array: Any, name: str) -> Any:
     """A Dask array of numbers, with known chunk sizes and our own record of them."""
     if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold real numbers, but its type is {array.dtype}.")
+        raise TypeError(
+            f"{name} must hold real numbers, but its type is {array.dtype}. If it comes from a "
+            "frame with columns of several types, call astype(float) on that first."
+        )
     return array.copy().compute_chunk_sizes() if np.isnan(array.size) else array.copy()
 
 

@@ -15,10 +15,12 @@ from leverage.errors import PrecisionError
 from leverage.linalg.arrays import Array
 
 
-def absent() -> NoReturn:
+def absent(
+    why: str = "This reads each of them, or needs more digits than the saved sums have left",
+) -> NoReturn:
     raise PrecisionError(
-        "This needs the retained rows, which a loaded model does not hold: what was saved does not "
-        "give the answer accurately. Give it the data again, with model = model.attach(X, y)."
+        f"A loaded model does not hold the retained rows. {why}. Give it the data again, with "
+        "model = model.attach(X, y)."
     )
 
 
@@ -92,6 +94,9 @@ def places(rows: Rows, X: Any, length: int) -> Array:
         found = index.get_indexer(ids.labels)
         if (found >= 0).all():
             return np.asarray(found)
+        if length not in (len(rows), ids.length):
+            label = shown(ids.labels[found.argmin()])
+            raise ValueError(f"X lacks the label {label}, whose row the model holds.")
     if length == len(rows):
         return np.arange(length)
     if length != ids.length:
@@ -102,13 +107,17 @@ def places(rows: Rows, X: Any, length: int) -> Array:
     return np.asarray(ids.positions)
 
 
-def attached(rows: Rows, x: Any, y: Array, w: Array | None, at: Array) -> Rows:
+def attached(rows: Rows, x: Any, y: Array, w: Array | None, at: Array, index: Any) -> Rows:
     """`rows`, read from the places `at` of x. The targets and weights are those of these places."""
     ids, n = rows.store.ids.only(rows.slots), x.shape[0]
     w = np.ones(len(y)) if w is None and rows.weighted else w
     marked = at[:0]
-    if ids.labels is None and len(at) < n:  # x stays where it is, with gaps
-        marked, ids, where = np.delete(np.arange(n), at), Ids(n), np.zeros(n, dtype=np.intp)
+    index = None if ids.labels is None else index
+    whole = len(at) < n == ids.length and np.array_equal(at, np.asarray(ids.positions))
+    if whole and (ids.labels is None or (index is not None and index[at].equals(ids.labels))):
+        # x stays where it is, with gaps.
+        marked, where = np.delete(np.arange(n), at), np.zeros(n, dtype=np.intp)
+        ids = Ids(n, labels=index)
         where[at] = np.arange(len(at))
         y, w = y[where], None if w is None else w[where]
     elif not np.array_equal(at, np.arange(n)):

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg
 
 from leverage.linalg.arrays import EPS, Array, gaussian, norms
-from leverage.linalg.factors import Factor
+from leverage.linalg.factors import Factor, cholesky
 
 
 def _orthonormal(columns: Array) -> Array:
@@ -122,6 +122,14 @@ class Restricted(Factor):
     def unwhiten(self, columns: Array) -> Array:
         lead, reduced = len(self.space.mean), self.inner.unwhiten(columns)
         return np.concatenate([reduced[:lead], self.space.basis @ reduced[lead:]])
+
+
+def factor_within(space: RowSpace | None, gram: Array, penalty: Array) -> Factor:
+    """The Cholesky factor of a Gram matrix with its penalty, within a row space if given."""
+    if space is None:
+        return cholesky(gram, penalty)
+    reduced = space.reduce(space.reduce(gram).T)
+    return Restricted(space, cholesky(reduced, penalty[: len(reduced)]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -235,11 +235,12 @@ class Model(ABC):
                 f"X has {x.shape[1]} features, but the model was fitted on {self._rows.shape[1]}."
             )
         if names is not None and self.columns is not None and names != self.columns:
-            got, wanted = next(p for p in zip(names, self.columns, strict=True) if p[0] != p[1])
-            raise ValueError(
-                f"X has the column {got!r} where the model was fitted on {wanted!r}. "
-                "Select the columns as in the fit: X[list(model.columns)]."
-            )
+            for got, wanted in zip(names, self.columns, strict=True):
+                if got != wanted and repr(got) != repr(wanted):  # get_dummies names a column NaN
+                    raise ValueError(
+                        f"X has the column {got!r} where the model was fitted on {wanted!r}. "
+                        "Select the columns as in the fit: X[list(model.columns)]."
+                    )
         return x
 
     def _map(self, X: Any, function: Callable[[Array], Array]) -> Array:

@@ -12,7 +12,12 @@ from leverage.data.rows import Rows
 from leverage.linalg.arrays import Array, frozen
 from leverage.linalg.problem import Frame
 from leverage.linalg.sparse import dense
-from leverage.models.base import CACHE, Model, Tape
+from leverage.models.base import CACHE, TRAINED, Model, Tape
+
+
+def coarse(error: float) -> float:
+    """Up to a power of two, as the digits of an error estimate tell of the rows that were there."""
+    return float(error and 2 ** np.ceil(np.log2(error)))
 
 
 class LinearTape(Tape):
@@ -64,8 +69,10 @@ class Linear(Model):
                 than those that were trained on are refused.
         """
         checks.same_index(X=X, y=y, sample_weight=sample_weight)
-        x = X.copy().compute_chunk_sizes() if checks.is_dask(X) and np.isnan(X.size) else X
-        x = x if checks.is_dask(x) else self._features(X)
+        if checks.is_dask(X) and self._labels is None:  # a classifier's rows are in memory
+            x = X.copy().compute_chunk_sizes() if np.isnan(X.size) else X
+        else:
+            x = self._features(X)
         at = sealed.places(self._rows, X, n := x.shape[0])
         picked = []
         for name, values in (("y", y), ("sample_weight", sample_weight)):
@@ -73,7 +80,8 @@ class Linear(Model):
                 checks.same_length(values := checks.array(values, name), name, n)
             picked.append(None if values is None else values[at])
         w = None if picked[1] is None else checks.weights(picked[1], "sample_weight")
-        rows = sealed.attached(self._rows, x, self._encoded(picked[0], len(at)), w, at)
+        targets, w = self._encoded(picked[0], len(at)), self._weighted(picked[0], len(at), w)
+        rows = sealed.attached(self._rows, x, targets, w, at, checks.index_of(X))
         caches: dict[str, Any] = {f.name: None for f in fields(self) if f.metadata == CACHE}
         return replace(self, _rows=rows, **caches)
 
@@ -83,11 +91,17 @@ class Linear(Model):
             return labels.encode(y, n, self.classes)[1]
         return checks.targets(self._targets(y, n), n)[0]
 
+    def _weighted(self, y: Any, n: int, sample_weight: Any) -> Any:
+        """The caller's weights, with the class weights of a scikit-learn estimator."""
+        return labels.weighted((self._estimator or {}).get("class_weight"), y, n, sample_weight)
+
     def _divide(self, rows: Any, X: Any, y: Any, sample_weight: Any) -> tuple[Rows, Rows, Array]:
         gone, rest, ranks = self._rows.divide(rows)
         if self.classes is not None and not rest.readable:
-            sealed.absent()  # a logistic deletion reads every row
-        if X is None and y is None and sample_weight is None and (gone.readable or not len(gone)):
+            sealed.absent("A logistic deletion reads each of them")
+        if not len(gone) and (X is None or not np.shape(X)[0]):
+            return gone, rest, ranks
+        if X is None and y is None and sample_weight is None and gone.readable:
             return gone, rest, ranks
         if X is None or y is None:
             raise ValueError(
@@ -96,9 +110,17 @@ class Linear(Model):
             )
         checks.same_index(X=X, y=y, sample_weight=sample_weight)
         x = self._inputs(X)
-        given = Rows.checked(None, x, self._encoded(y, x.shape[0]), sample_weight, weightless=True)
+        targets, w = self._encoded(y, n := x.shape[0]), self._weighted(y, n, sample_weight)
+        given = Rows.checked(None, x, targets, w, weightless=True)
         brought = sealed.supplied(gone, given)
         return (brought if self.classes is None else gone), rest, ranks
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        for name in (f.name for f in fields(self) if f.metadata == TRAINED):
+            if isinstance(state[name], float):
+                state[name] = coarse(state[name])
+        return state
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A model without rows is pickled as what its file would hold."""

@@ -5,7 +5,7 @@ from functools import cached_property
 from math import nan
 from typing import Any, Self
 
-from leverage.data import checks
+from leverage.data import checks, sealed
 from leverage.data.partitioned import Partitioned
 from leverage.data.rows import Rows
 from leverage.linalg import solvers
@@ -42,6 +42,7 @@ class Ridge(Linear):
     solver: str = field(default="none", metadata=TRAINED)
     error: float = field(default=nan, metadata=TRAINED)
     _solved: Solution | None = field(default=None, metadata=CACHE)
+    _loaded: Array | None = field(default=None, metadata=CACHE)  # the Gram matrix in its file
 
     @property
     def exact(self) -> bool:
@@ -83,6 +84,11 @@ class Ridge(Linear):
     @cached_property
     def _solution(self) -> Solution:
         """A pickle leaves out the factors, which remember forgotten rows; so build them again."""
+        if self._solved is None and not self._rows.readable:
+            sealed.absent(
+                "Nor can it work from their sums, because X had more features than rows, or nearly "
+                "dependent columns under too small an alpha"
+            )
         return self._solved or solvers.fit(Problem(self._rows, self.alpha, Frame(self._lead)))
 
     def _state(self) -> str:

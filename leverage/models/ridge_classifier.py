@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from leverage.data import labels
+from leverage.data import labels, sealed
 from leverage.data.rows import Rows
 from leverage.linalg import solvers
 from leverage.linalg.arrays import Array, frozen
@@ -55,6 +55,8 @@ class RidgeClassifier(Ridge):
             return super()._forgotten(gone, rest, ranks, solver)
         # A refit has no output for a class without rows.
         names = labels.remaining(self.labels, kept)
+        if not rest.readable:
+            sealed.absent("Dropping a class changes the targets of each of them")
         rest = rest.relabelled(lambda y: y[:, kept[int(len(kept) == 2) :]])
         fewer = replace(self, labels=names, counts=counts[kept], _flat=len(kept) == 2)
         return fewer._holding(solvers.fit(Problem(rest, self.alpha, Frame(self._lead)), solver))

@@ -1,6 +1,7 @@
 """A linear model as a file that holds no training row; docs/saving.md gives the format."""
 
 import json
+from contextlib import suppress
 from math import nan
 from typing import Any
 
@@ -13,7 +14,7 @@ from leverage.data.sealed import Sealed, seals
 from leverage.linalg import snapshot, solvers
 from leverage.linalg.arrays import Array
 from leverage.linalg.solution import Solution
-from leverage.models.linear import Linear
+from leverage.models.linear import Linear, coarse
 from leverage.models.logistic import Logistic
 from leverage.models.ridge import Ridge
 from leverage.models.ridge_classifier import RidgeClassifier
@@ -24,11 +25,6 @@ ACCURACY = {
     RidgeClassifier: ("error",),
     Logistic: ("gradient", "distance_estimate", "distance_bound"),
 }
-
-
-def _power_of_two(value: float | None) -> float:
-    """Rounded up, because the digits of an error estimate tell of the rows that were there."""
-    return nan if value is None else float(value and 2 ** np.ceil(np.log2(value)))
 
 
 def _settings(recipe: dict[str, Any] | None) -> Any:
@@ -48,7 +44,7 @@ def _storable(model: Ridge) -> Solution | None:
     solution = model._solution
     if model._rows.readable and not snapshot.faithful(solution):
         solution = solvers.fit(solution.problem)
-    return solution if solution.gram is not None and solution.space is None else None
+    return solution if solution.gram is not None else None
 
 
 def packed(model: Linear) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -72,11 +68,12 @@ def packed(model: Linear) -> tuple[dict[str, Any], dict[str, Array]]:
         "estimator": _settings(model._recipe()),
         "levels": [],
     }
+    errors = [getattr(model, name) for name in ACCURACY[kind]]
     arrays = {
         "theta": model._theta,
         "seals": seals(rows),
         "gone": np.delete(np.arange(ids.length), np.asarray(ids.positions)),
-        "accuracy": np.array([_power_of_two(getattr(model, name)) for name in ACCURACY[kind]]),
+        "accuracy": np.array([nan if error is None else coarse(error) for error in errors]),
     }
     if ids.labels is not None:
         header["levels"], labels = archive.pack_index(ids.labels)
@@ -88,7 +85,8 @@ def packed(model: Linear) -> tuple[dict[str, Any], dict[str, Array]]:
     if isinstance(model, RidgeClassifier):
         arrays |= {"classes": archive.pack(model.labels, "classes"), "counts": model.counts}
     if isinstance(model, Ridge) and (solution := _storable(model)) is not None:
-        arrays |= snapshot.take(solution)
+        with suppress(np.linalg.LinAlgError):  # then the Gram matrix is of no use
+            arrays |= snapshot.take(solution, model._loaded, int(arrays["seals"].sum()) / 2**64)
     return header, arrays
 
 
@@ -132,6 +130,7 @@ def unpacked(header: dict[str, Any], arrays: dict[str, Array]) -> Linear:
         values |= {"labels": archive.unpack(arrays["classes"]), "counts": arrays["counts"]}
     if "gram" in arrays:
         values["_solved"] = snapshot.restore(arrays, rows, header["alpha"])
+        values["_loaded"] = arrays["gram"]
     model: Linear = kind(
         alpha=header["alpha"],
         columns=tuple(archive.unpack(arrays["columns"])) if "columns" in arrays else None,

@@ -172,3 +172,9 @@ def test_a_missing_library_names_its_extra(X, y, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(ImportError, match=r"\[pandas\] extra"):
         lv.split(lv.ridge(X, y), [0]).sweep([0.1]).to_frame()
+
+
+@pytest.mark.parametrize("bad", [["a", "b"], [None, 1.0], pl.Series([1, 2], dtype=pl.Date)])
+def test_a_polars_column_is_named(bad):
+    with pytest.raises((TypeError, ValueError), match=r"X\[(0, )?'town'\]"):
+        lv.ridge(pl.DataFrame({"age": [1.0, 2.0], "town": bad}), [0.0, 1.0])

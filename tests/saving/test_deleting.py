@@ -1,6 +1,7 @@
 """A loaded model answers from the forget rows alone, or says that it cannot."""
 
 import pickle
+import tracemalloc
 
 import dask.array as da
 import numpy as np
@@ -9,12 +10,12 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from sklearn.linear_model import RidgeClassifier
+from sklearn.linear_model import LogisticRegression, RidgeClassifier
 
 import leverage as lv
 from tests.ridge.measures import coef_excess
 from tests.ridge.oracles import relative
-from tests.ridge.problems import around, hard_cases
+from tests.ridge.problems import Case, around, hard_cases
 
 
 def plain(**settings):
@@ -154,3 +155,101 @@ def test_a_ridge_classifier_keeps_its_labels_and_settings(reload):
     assert ours.get_params() == refit.get_params()
     assert relative(ours.coef_, refit.coef_) <= 1e-11
     assert np.array_equal(ours.predict(X), refit.predict(X))
+
+
+def one_hot(alpha, n=150):
+    """Two full sets of dummies, and a column that is the sum of two others."""
+    rng = np.random.default_rng(0)
+    counts = rng.integers(40, size=(n, 2))
+    dummies = [np.eye(k)[rng.integers(k, size=n)] for k in (2, 3)]
+    X = np.column_stack([*dummies, counts, counts.sum(axis=1) + 6])
+    return around(rng, X, m=40, alpha=alpha)
+
+
+@pytest.mark.parametrize("alpha", [0.0, 1.0])
+def test_a_long_chain_of_files_with_dependent_columns(reload, alpha):
+    case = one_hot(alpha)
+    split = lv.split(model := reload(case.fit()), case.rows, **brought(case))
+    assert relative(split.rho_max, case.split().rho_max) <= 1e-9
+    for row in case.rows:
+        model = reload(model.forget([row], **brought(case, [row])))
+    assert coef_excess(model, case.retrained) <= 1
+
+
+def test_least_squares_refuses_to_lose_a_category(reload):
+    case = one_hot(0.0)
+    rows = np.flatnonzero(case.X[:, 2])
+    with pytest.raises(lv.PrecisionError, match="attach"):
+        reload(case.fit()).forget(rows, **brought(case, rows))
+
+
+def test_saving_alone_uses_up_no_digits(reload):
+    model = first = reload(one_hot(0.01).fit())
+    for _ in range(20):
+        model = reload(model)
+    errors = [m.forget([]).error for m in (first, model)]
+    assert errors[1] <= 2 * errors[0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_files_remember_a_direction_that_drains_slowly(reload, seed):
+    """No one row has much leverage, but together they amplify the first errors a millionfold."""
+    rng = np.random.default_rng(seed)
+    X, along = rng.standard_normal((200, 12)), np.full(12, 12**-0.5)
+    X -= np.outer(X @ along, along) * (1 - 1e-4)
+    X[:60] += np.outer(np.geomspace(10, 1e-3, 60), along)
+    case = Case(X, X @ rng.standard_normal((12, 1)), np.arange(60), alpha=1e-9)
+    model = reload(case.fit())
+    with pytest.raises(lv.PrecisionError):  # noqa: PT012
+        for row in case.rows:
+            model = reload(model.forget([row], **brought(case, [row])))
+    assert coef_excess(model, case.exact(model.ids)) <= 1
+
+
+@pytest.mark.parametrize("kind", [RidgeClassifier, LogisticRegression])
+@pytest.mark.parametrize("class_weight", ["balanced", {"a": 0.3}])
+def test_the_file_has_the_class_weights(reload, kind, class_weight):
+    X, y, w = plain().X, np.array(list("aaabbc") * 10), np.linspace(1, 2, 60)
+    fitted = kind(class_weight=class_weight, tol=1e-8).fit(X, y, sample_weight=w)
+    original = lv.from_sklearn(fitted, X, y, w, frozen=True)
+    model = reload(original) if kind is RidgeClassifier else reload(original).attach(X, y, w)
+    smaller = model.forget([0, 5], X=X[[0, 5]], y=y[[0, 5]], sample_weight=w[[0, 5]])
+    kept = smaller.ids
+    refit = lv.to_sklearn(smaller).fit(X[kept], y[kept], sample_weight=w[kept])
+    assert relative(smaller.coef, refit.coef_) <= 1e-5
+    assert relative(smaller.coef, original.forget([0, 5]).coef) <= 1e-8
+
+
+@pytest.mark.parametrize("kind", [RidgeClassifier, LogisticRegression])
+def test_dropping_a_class_needs_attach_which_takes_dask(reload, kind):
+    X, y = plain().X, np.array(list("abc") * 20)
+    lazy, gone = da.from_array(X, (25, -1)), y == "a"
+    original = lv.from_sklearn(kind().fit(X, y), lazy, y)
+    with pytest.raises(lv.PrecisionError, match="attach"):
+        reload(original).forget(gone, X=X[gone], y=y[gone])
+    smaller = reload(original).attach(lazy, y).forget(gone)
+    assert relative(smaller.coef, original.forget(gone).coef) <= 1e-8
+    assert set(smaller.predict(X)) == {"b", "c"}
+
+
+def test_attach_shares_a_frame_with_erased_rows(reload):
+    X = pd.DataFrame(np.random.default_rng(0).standard_normal((8000, 100)), np.arange(8000) * 2)
+    y = X[0] + X[1] ** 2
+    model = reload(lv.ridge(X, y).forget([6]))
+    X.loc[6] = np.nan
+    tracemalloc.start()
+    attached = model.attach(X, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < X.to_numpy().nbytes / 2
+    refit = lv.ridge(X.drop([6, 8]), y.drop([6, 8]))
+    assert relative(attached.forget([8], solver="cholesky").coef, refit.coef) <= 1e-11
+    with pytest.raises(ValueError, match="6, which is already forgotten"):
+        attached.forget([6])
+    with pytest.raises(ValueError, match="lacks the label 8"):
+        model.attach(X.drop([6, 8]), y.drop([6, 8]))
+
+
+def test_no_rows_are_no_change(reload):
+    case = plain()
+    assert reload(case.fit()).forget([], **brought(case, [])).n == 60

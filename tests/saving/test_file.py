@@ -2,7 +2,9 @@
 
 import json
 import pickle
+from decimal import Decimal
 from pathlib import Path
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
@@ -99,6 +101,30 @@ def test_a_huge_forgotten_row_leaves_no_trace_in_the_rounding(tmp_path):
     assert (ours["gram_rounding"] <= 4 * theirs["gram_rounding"]).all()
 
 
+def test_error_estimates_do_not_give_away_a_forgotten_target(tmp_path, reload):
+    X, y, _ = table("ridge")
+    noises, errors = set(), set()
+    for value in np.linspace(30, 40, 12):
+        y["r3"] = value
+        smaller = reload(model := lv.ridge(X, y)).forget(["r3"], X=X.loc[["r3"]], y=[value])
+        noises.add(contents(smaller, tmp_path / "model")["noise"][0, 0])
+        errors.add(pickle.loads(pickle.dumps(model.forget(["r3"]))).error)
+    assert max(len(noises), len(errors)) <= 2
+
+
+def test_a_pickle_holds_no_column_of_an_arrow_table():
+    X, y, _ = table("ridge")
+    X.loc["r3", "c"] = secret = np.float64(0.123456789)
+    model = lv.ridge(pytest.importorskip("pyarrow").table(dict(X.items())), y).forget([3])
+    assert model.columns == ("a", "b", "c")
+    assert secret.tobytes() not in pickle.dumps(model)
+
+
+def test_a_column_named_nan_comes_back(reload):
+    X = pd.get_dummies(pd.Series(["a", "b", None] * 4), dummy_na=True)
+    assert reload(lv.ridge(X, np.arange(12))).predict(X).shape == (12,)
+
+
 @pytest.mark.parametrize("kind", FITS)
 def test_the_file_holds_no_row(kind, tmp_path):
     X = np.random.default_rng(0).standard_normal((200, 3))
@@ -115,6 +141,10 @@ INDEXES = [
     pd.MultiIndex.from_product([list("abcd"), range(6)]),
     pd.CategoricalIndex([f"k{i}" for i in range(24)]),
     pd.Index([i if i % 2 else f"é{i}" for i in range(24)]),
+    pd.Index(pd.date_range("2020-03-01", periods=24).date),
+    pd.Index(pd.date_range("2020-03-01", periods=24, freq="ns"), dtype=object),
+    pd.Index([UUID(int=i) for i in range(24)]),
+    pd.Index([Decimal(i) / 10 for i in range(24)]),
 ]
 
 

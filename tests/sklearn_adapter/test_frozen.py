@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.compose import make_column_transformer
+from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import (
     LogisticRegression,
@@ -205,3 +206,11 @@ def test_a_cross_fitted_step_is_explained():
     x = np.round(X)
     with pytest.raises(ValueError, match="fit_transform differs"):
         lv.from_sklearn(fit(make_pipeline(TargetEncoder(), Ridge()), x, Y), x, Y, frozen=True)
+
+
+def test_hashed_text_needs_nothing_frozen():
+    texts, y = [f"w{i % 7} w{i % 5} w{i}" for i in range(40)], np.arange(40) % 7
+    pipeline = make_pipeline(HashingVectorizer(n_features=16), Ridge(tol=1e-12))
+    model = lv.from_sklearn(pipeline.fit(texts, y), texts, y).forget([0])
+    refit = pipeline.fit(texts[1:], y[1:])
+    np.testing.assert_allclose(model.predict(texts), refit.predict(texts), atol=1e-8)

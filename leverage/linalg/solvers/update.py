@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from leverage.linalg.arrays import EPS, Array, norms
-from leverage.linalg.factors import Factor, Woodbury, cholesky
+from leverage.linalg.factors import Factor, Woodbury
 from leverage.linalg.gram import Gram
 from leverage.linalg.solution import Solution, ratio
 from leverage.linalg.solvers.base import ENTRY, FLOP, Deletion
-from leverage.linalg.subspace import Restricted
+from leverage.linalg.subspace import factor_within
 
 
 def _stepped(
@@ -71,12 +71,7 @@ def downdate(deletion: Deletion) -> Solution:
     assert before.gram is not None
     gone, descent, residual = deletion.gone.moments(before.theta)
     gram = Gram(before.gram.dense() - gone, before.gram.scale, before.gram.rounding + EPS / 16)
-    space, penalty = before.space, deletion.rest.penalty
-    if space is None:
-        factor: Factor = cholesky(gram.stored, penalty)
-    else:
-        reduced = space.reduce(space.reduce(gram.stored).T)
-        factor = Restricted(space, cholesky(reduced, penalty[: len(reduced)]))
+    factor = factor_within(before.space, gram.stored, deletion.rest.penalty)
     steps = factor.solve(np.concatenate([-descent, gone @ before.probes], axis=1))
     after = _stepped(deletion, "downdate", factor, gram, steps, residual, np.sqrt(gone.diagonal()))
     return replace(after, unit=max(before.unit, gram.rounding))
