@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from leverage.adapters.language.examples import Example
@@ -50,7 +51,10 @@ def losses(module: Any, batch: Sequence[Example], prefix: "Prefix | None" = None
             stack.enter_context(prefix.skipped(batch))
         logits = module(input_ids=ids[:, :-1], use_cache=False, return_dict=True).logits.squeeze(0)
     wide = torch.promote_types(logits.dtype, torch.float32)
-    each = torch.nn.functional.cross_entropy(logits.to(wide), ids[:, 1:][mask], reduction="none")
+    entropy = partial(torch.nn.functional.cross_entropy, reduction="none")
+    # A few tokens at a time stay in the processor's cache.
+    parts = zip(logits.split(8), ids[:, 1:][mask].split(8), strict=True)
+    each = torch.cat([entropy(part.to(wide), wanted) for part, wanted in parts])
     return each.new_zeros(mask.shape).masked_scatter(mask, each).sum(1)
 
 
