@@ -27,7 +27,7 @@ from leverage.linalg.subspace import RowSpace
 PROBES = 4
 TOLERANCE = 2e-12
 """The estimated relative error up to which a fast route is trusted; the promise is 1e-11."""
-UNREAD = 1e-11
+UNREAD = 5e-12
 """The same for a model without its rows, which has no slower route."""
 MAX_DEFECT = 1e-4
 """The relative error of a factor up to which refinement is sure to converge."""
@@ -185,7 +185,7 @@ class Solution:
         residual = rows @ self.theta - targets
         own = 2 * EPS * (np.sqrt((rows * rows) @ self.theta**2) + np.abs(targets))
         error = ratio(norms(self.spread(rows @ self.probes) + own), norms(residual))
-        goal = goal if self.problem.rows.readable else max(goal, 100 * UNREAD)
+        goal = goal if self.problem.rows.readable else max(goal, 200 * UNREAD)
         if error <= goal or self.defect > HOPELESS:
             return residual, min(error, 1.0)
         better, tail = self, np.zeros_like(self.theta)
