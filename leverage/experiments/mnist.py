@@ -9,7 +9,6 @@ import numpy as np
 
 from leverage.analysis.split import Split
 from leverage.data import checks
-from leverage.errors import UnstableError
 from leverage.experiments import harness, images
 from leverage.experiments.forgetting import CASES, SIDES, Setup
 from leverage.experiments.harness import Record, show, spread
@@ -64,14 +63,14 @@ def run(
     figure = drawing.figure(10, 4)
     pixels, labels = images.mnist() if data is None else images.from_file(data)
     y = setup.classes(labels)
-    steps = 100 if quick else 600
+    steps = 100 if quick else 300
     settings = asdict(setup) | {
         "checksum": harness.digest(pixels, y),
         "share_of_rho_max": SHARE,
         "npo_beta": NPO_BETA,
         "simnpo_beta": SIMNPO_BETA,
         "energy": ENERGY,
-        "projected_steps": steps,
+        "steps": steps,
     }
     records = harness.each_seed(
         out, settings, range(seeds), lambda seed: _seed(setup, pixels, y, steps, seed)
@@ -109,25 +108,24 @@ def _case(split: Split, x: Array, y: Array, steps: int) -> Record:
     rho = SHARE * split.rho_max
     simnpo = SimNPO(rho, SIMNPO_BETA)
     models = {"original": measure(split.model), "retrained": measure(split.retrained)}
-    for method in (GradDiff(rho), NPO(rho, NPO_BETA), simnpo):
-        name = type(method).__name__
-        try:
-            models[name] = measure(split.check(method).model)
-        except UnstableError as error:
-            print(f"  {name} has no figures: {error}", flush=True)
-            models[name] = dict.fromkeys(FIGURES)
-    # Projected keeps part of the original model, so no branch leads to it from the retrained one.
-    descent = split.run(Projected(rho, ENERGY), steps, every=steps // 5)
-    models["Projected"] = dict.fromkeys(FIGURES) if descent.diverged else measure(descent.model)
+    drifts: Record = {}
+    for method in (GradDiff(rho), NPO(rho, NPO_BETA), simnpo, Projected(rho, ENERGY)):
+        # Projected keeps part of the original model, so it must start there.
+        name, start = type(method).__name__, "retrained"
+        if isinstance(method, Projected):
+            start = "original"
+        descent = split.run(method, steps, start=start, every=steps // 5)
+        if descent.diverged:
+            raise ValueError(f"The run of {method!r} diverged. Give more rows, or other data.")
+        before, after = descent.rms_forget[-2:]
+        models[name], drifts[name] = measure(descent.model), abs(after - before) / (after or 1.0)
     models["Newton"] = measure(split.gap(Newton()).model)
     weights = split.gap(simnpo).weights
     return {
         "models": models,
         "forgotten": len(split.forget_ids),
         "rho_max": split.rho_max,
-        "projected_drift": (
-            None if descent.diverged else abs(1 - descent.rms_forget[-2] / descent.rms_forget[-1])
-        ),
+        "drifts": drifts,
         "simnpo_weights": {
             "mean": weights.mean(),
             "median": np.median(weights),
@@ -149,7 +147,7 @@ def _print(mean: Record, deviation: Record) -> None:
     for case in CASES:
         names = list(mean[case]["models"])
         columns = {"model": names} | {
-            key: [cell(case, "models", name, key, form=".4f") for name in names] for key in FIGURES
+            key: [cell(case, "models", name, key) for name in names] for key in FIGURES
         }
         title = f"Forgetting: {case}. Forget accuracy, forget loss and logit gaps, all observed"
         if case == "class":
@@ -157,8 +155,9 @@ def _print(mean: Record, deviation: Record) -> None:
             for index, side in enumerate(SIDES):
                 columns[f"published {side}"] = [PUBLISHED.get(n, "--")[index] for n in names]
         show(title, columns)
-        drift = cell(case, "projected_drift", form=".1%")
-        print(f"Change of Projected's forget gap in the last fifth of its steps: {drift}")
+        drifts = ", ".join(f"{name} {drift:.1%}" for name, drift in mean[case]["drifts"].items())
+        print(f"Change of the forget gap in the last fifth of the steps: {drifts}")
+    print("GradDiff, NPO and SimNPO start at the retrained model; the others at the original.")
     kinds = list(mean["class"]["simnpo_weights"])
     show(
         "SimNPO's weights, at its forecast (published: nearly 0 for a class)",
@@ -199,4 +198,4 @@ def _draw(figure: Any, records: list[Record]) -> None:
         ax.set_title(f"Forgetting: {case} (a dot for each seed)")
         ax.grid(axis="x", alpha=0.3)
     figure.axes[0].set_ylabel("model, with its forget accuracy and loss")
-    figure.axes[0].legend(title="rows", frameon=False, loc="upper left")
+    figure.axes[0].legend(title="rows", loc="upper left")
