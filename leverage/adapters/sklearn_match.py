@@ -137,7 +137,7 @@ def _check_linear(plain: Any, fitted: Any, model: Linear, data: Data) -> float:
     off = _distance(model, X, theirs - model._theta)
     if off <= rounding or (off <= NOTICEABLE and _converged(plain, model, theirs)):
         return off
-    if hasattr(fitted, "alphas") and getattr(fitted, "cv", 0) is None:  # it has a solver of its own
+    if model.classes is None and getattr(fitted, "cv", 0) is None:  # RidgeCV has its own solver
         plain = clone(fitted).set_params(alphas=np.unique(fitted.alpha_))
     repeated = _theta(_refitted(plain, data), model)
     apart, short = (_distance(model, X, repeated - end) for end in (theirs, model._theta))

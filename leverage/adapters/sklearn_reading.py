@@ -33,6 +33,18 @@ def refuse(estimator: Any, what: str, remedy: str) -> NoReturn:
     raise ValueError(f"{type(estimator).__name__} with {what} cannot be represented. {remedy}")
 
 
+def given(estimator: Any, name: str, default: Any = None) -> Any:
+    """A setting, or the default where scikit-learn has retired it."""
+    value = getattr(estimator, name, default)
+    return default if isinstance(value, str) and value == "deprecated" else value
+
+
+def strength(alpha: float) -> dict[str, float]:
+    """The setting that gives a LogisticRegression this penalty: C before scikit-learn 1.10."""
+    renamed = "alpha" in linear_model.LogisticRegression().get_params()
+    return {"alpha": alpha} if renamed else {"C": 1 / alpha if alpha else np.inf}
+
+
 def untuned(fitted: Any) -> Any:
     """An unfitted estimator with the same settings, and a tuned penalty as a fixed one."""
     if type(fitted) in READERS:
@@ -48,8 +60,9 @@ def untuned(fitted: Any) -> Any:
         return kind(**settings, alpha=np.asarray(fitted.alpha_).tolist())
     if not fitted.refit:
         refuse(fitted, "refit=False", "Its coefficients are a mean over folds; use refit=True.")
-    C, ratio = (np.ravel(value)[0] for value in (fitted.C_, fitted.l1_ratio_))
-    return kind(**settings, C=float(C), l1_ratio=float(ratio or 0))
+    alpha = np.ravel(fitted.alpha_ if hasattr(fitted, "alpha_") else 1 / np.asarray(fitted.C_))[0]
+    ratio = np.ravel(fitted.l1_ratio_)[0]
+    return kind(**settings, **strength(float(alpha)), l1_ratio=float(ratio or 0))
 
 
 def class_factors(estimator: Any, y: Any, n: int, weights: Any) -> dict[Any, float] | None:
@@ -90,17 +103,18 @@ def _ridge_classifier(estimator: Any, fitted: Any, X: Any, y: Any, weights: Any)
 
 
 def _logistic(estimator: Any, fitted: Any, X: Any, y: Any, weights: Any) -> Model:
-    named = getattr(estimator, "penalty", "deprecated")
-    if named == "l1" or (named in ("deprecated", "elasticnet") and estimator.l1_ratio):
+    named, C = given(estimator, "penalty", "elasticnet"), given(estimator, "C")
+    alpha = estimator.alpha if C is None else 1 / C
+    if named == "l1" or (named == "elasticnet" and estimator.l1_ratio):
         refuse(estimator, "an L1 penalty", "Fit with l1_ratio=0.")
-    if named is None or np.inf == estimator.C:
-        refuse(estimator, "no penalty", "A deletion may leave it no minimum; use a large finite C.")
+    if named is None or not alpha:
+        refuse(estimator, "no penalty", "A deletion may leave it no minimum; use a small penalty.")
     intercept = estimator.fit_intercept
     if intercept and estimator.solver == "liblinear":
-        if estimator.intercept_scaling != 1:
+        if given(estimator, "intercept_scaling", 1) != 1:
             refuse(estimator, "intercept_scaling", "Leave it at 1, or use another solver.")
         intercept = "penalised"
-    return logistic(X, y, 1 / estimator.C, intercept=intercept, sample_weight=weights)
+    return logistic(X, y, alpha, intercept=intercept, sample_weight=weights)
 
 
 def batch_sizes(estimator: Any, n: int) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.preprocessing import LabelBinarizer
 
 from leverage.adapters.sklearn_match import network_loss
-from leverage.adapters.sklearn_reading import READERS, penalty_factor
+from leverage.adapters.sklearn_reading import READERS, penalty_factor, strength
 from leverage.models.linear import Linear
 from leverage.models.logistic import Logistic
 from leverage.models.mlp import MLP
@@ -25,13 +25,18 @@ def _nearest(model: Linear | MLP) -> dict[str, Any]:
     common = {"fit_intercept": bool(model._lead)}
     if isinstance(model, Logistic):
         solver = "liblinear" if model._lead and not model._free and model._flat else "lbfgs"
-        return {"kind": "LogisticRegression", "C": 1 / model.alpha, "solver": solver, **common}
+        return {"kind": "LogisticRegression", "solver": solver, **common}
     return {"kind": f"Ridge{role}".removesuffix("Regressor"), "alpha": model.alpha, **common}
 
 
 def written(model: Linear | MLP) -> Any:
     settings = deepcopy(model._recipe() or _nearest(model))
     kind, named = settings.pop("kind"), settings.pop("named", True)
+    # The settings may have been saved under another version of scikit-learn.
+    known = KINDS[kind]().get_params()
+    settings = {k: v for k, v in settings.items() if k in known and str(v) != "deprecated"}
+    if isinstance(model, Logistic) and "C" not in settings:
+        settings |= strength(model.alpha)
     estimator = KINDS[kind](**settings)
     estimator.n_features_in_ = model._rows.shape[1]
     if named and model.columns and all(isinstance(name, str) for name in model.columns):

@@ -75,8 +75,12 @@ class Problem:
     def blocks(self, entries: int = 2 * CACHED, least: int = 8) -> Iterator[Block]:
         """Centred blocks, sparse if the rows are, and so small that their copies are small too."""
         n, d = self.rows.shape
-        for x, y, w in self._raw(max(min(entries // d, n // 32), CACHED // 4 // d, least)):
-            yield Block(self.frame.centre(x), y - self.frame.y_shift, w)
+        raw = self._raw(max(min(entries // d, n // 32), CACHED // 4 // d, least))
+        # Unlike a loop, this lets go of each raw block as soon as it is centred.
+        return map(self._centred, raw)
+
+    def _centred(self, block: Block) -> Block:
+        return Block(self.frame.centre(block.x), block.y - self.frame.y_shift, block.w)
 
     def images(self, columns: Array) -> Iterator[Array]:
         """design @ columns, in blocks of rows."""

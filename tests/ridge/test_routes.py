@@ -128,7 +128,9 @@ def estimates(case, solver):
     found += [found[-1].corrected(tail)[0] for tail in (None, 0 * found[-1].theta)]
     if found[0].gram is not None and found[0].space is None and solver != "dual":
         last = found[-3]
-        found.append(snapshot.restore(snapshot.take(last), last.problem.rows, case.alpha))
+        found.append(
+            snapshot.restore(snapshot.take(last, None, 0.5), last.problem.rows, case.alpha)
+        )
     figures, gone = [], model._rows.take(case.rows)
     for solution in found:
         rows = solution.problem.frame.design(gone.x)
