@@ -64,7 +64,7 @@ def kept(file, job, *arguments):
 
 
 def passes(item, following):
-    return not any(report.failed for report in runtestprotocol(item, False, following))
+    return item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
 
 
 class Mutation:
@@ -81,6 +81,10 @@ class Mutation:
         settings.register_profile("mutate", settings(), phases=phases, report_multiple_bugs=False)
         settings.load_profile("mutate")
         self.warm_up = given(strategies.floats())(lambda _: None)  # it scans every module once
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item, nextitem):
+        return not any(report.failed for report in runtestprotocol(item, False, nextitem))
 
     def install(self, file, tree, **names):
         """Give every live function of a file its code from the tree."""

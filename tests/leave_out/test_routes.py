@@ -249,3 +249,14 @@ def test_a_wide_path_with_one_large_row_meets_the_standard(size):
     case = ordinary(True, False, True)
     case.X[np.argmin(LABELS)] *= size
     check_path(case, [1.0, 10.0], None)
+
+
+@each_grouping
+@pytest.mark.parametrize("weight", [0.0, 0.5])
+def test_a_row_holds_a_direction_only_if_it_has_weight(weight, grouped):
+    case, row = replace(ordinary(False, True, True), alpha=0.0), int(np.argmax(LABELS == 5))
+    case.X[:, 1], case.weights[row] = np.arange(len(LABELS)) == row, weight
+    with np.errstate(all="ignore"):  # as in `exact_route`
+        route, group = route_of(case, grouped, True), 5 if grouped else row
+        refits = route.deleted(group), dict(refined(route, np.array([group])))[group]
+    assert [refit.lost for refit in refits] == [bool(weight)] * 2

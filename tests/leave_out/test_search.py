@@ -1,11 +1,11 @@
-"""Each search for a flip set alone: `flip_set` keeps the best, which hides a fault in the others."""
+"""Each search for a flip set alone: `flip_set` keeps the best, which hides the others' faults."""
 
 import numpy as np
 import pytest
 from sklearn.linear_model import RidgeClassifier
 
 import leverage as lv
-from leverage.analysis.flip import Search
+from leverage.analysis.flip import Search, State
 from leverage.data.groups import Groups
 from tests.leave_out.test_flip import problem, refit
 
@@ -54,3 +54,26 @@ def test_a_wide_model_flips():
     flip = lv.flip_set(model, coef=(column := int(np.abs(model.coef).argmin())))
     assert flip.after == pytest.approx(refit(X, y, flip.ids, 1.0)[column])
     assert flip.before * flip.after < 0
+
+
+@pytest.mark.parametrize("sizes", [(3, 5, 2), (3, 4, 3), (4, 3, 4), (9, 9, 9), (1, 1, 1)])
+def test_the_smallest_set_of_any_search_is_kept(sizes):
+    model = lv.ridge(*problem(0))
+    search = Search(model, Groups.of(None, model._rows), np.ones((3, 1)), 0.0)
+    for name, size in zip(("greedy", "one_shot", "beam"), sizes, strict=True):
+        state = State((name,) * size, model, -1.0)
+        setattr(
+            search, name, lambda most, state=state: state if len(state.removed) <= most else None
+        )
+    best = search.best(8)
+    first = ("greedy", "one_shot", "beam")[np.argmin(sizes)]
+    assert (best and best.removed) == ((first,) * min(sizes) if min(sizes) <= 8 else None)
+
+
+def test_rows_without_weight_are_not_ranked_and_one_group_with_weight_stays():
+    X, y = problem(0)
+    model = lv.ridge(X, y, sample_weight=np.arange(14) < 8)
+    groups = Groups.of(np.arange(14) // 4, model._rows)
+    searches = [Search(model, groups, sign * np.eye(3, 1, -1), 0.0) for sign in (1, -1)]
+    assert sorted(group for s in searches for group in s.ranked(s.start)[0]) == [0, 1]
+    assert not any(len(s.ranked(s.without(s.start, np.array([0])))[0]) for s in searches)

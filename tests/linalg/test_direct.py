@@ -67,7 +67,7 @@ def test_cholesky_is_backward_stable_across_blocks():
 
 @given(rngs, st.integers(1, 7), st.integers(1, 7), st.booleans())
 def test_a_spectrum_is_that_of_its_matrix(rng, m, p, signed):
-    A, signs = matrix(rng, m, p, 10), rng.choice([-1.0, 1.0], m) if signed else None
+    A, signs = matrix(rng, m, p, 10), rng.uniform(-1, 1, m) if signed else None
     F = A.T @ A if signs is None else (A.T * signs) @ A
     spectrum, top = Spectrum.of(A, signs), np.linalg.eigvalsh(F)[-1]
     close((spectrum.basis * spectrum.values) @ spectrum.basis.T, F)
@@ -102,6 +102,18 @@ def test_stacks_equal_a_loop(rng, m, count):
     inverse, condition = stacks.inverted(units * hat * units.T)
     close(units * inverse * units.T, np.linalg.inv(hat), 100)
     close(condition, np.linalg.cond(Z / size) ** 2, 100)
+
+
+@pytest.mark.parametrize("shape", [(500, 1), (1, 500)])
+@pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
+def test_a_long_sum_of_like_terms_stays_on_the_grid(shape, form):
+    rng = np.random.default_rng(0)
+    A, x, y = (rng.uniform(0.9, 1, size) for size in (shape, (shape[1], 1), (shape[0], 1)))
+    sliced = compensated.Sliced(form(A))
+    for terms, left, right in ((sliced.times(x), A, x), (sliced.transposed_times(y), A.T, y)):
+        high, low = map(rational, compensated.total(terms))
+        error = rounded(high + low - rational(left) * rational(right))
+        assert (np.abs(error) <= compensated.GAIN * EPS * (left @ right)).all()
 
 
 @given(rngs, st.integers(1, 40), st.integers(1, 9), st.booleans())

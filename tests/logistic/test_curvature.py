@@ -152,3 +152,44 @@ def test_a_search_that_does_not_settle_raises(monkeypatch):
     monkeypatch.setattr(solver, "STEPS", 1)
     with pytest.raises(lv.PrecisionError, match=r"did not settle.*Raise alpha"):
         lv.logistic(*blobs(np.random.default_rng(0), 20, 2, 2))
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("precise", [False, True])
+def test_the_measures_of_rounding_have_the_right_units(classes, precise, small_blocks):
+    """Scaling X by x and the weights by w, with alpha to match, changes no logit."""
+    X, y = blobs(np.random.default_rng(0), 60, 3, classes)
+    theta = centred(np.cos(np.arange(3.0 * (classes if classes > 2 else 1))).reshape(3, -1))
+
+    def figures(x, w):
+        model = lv.logistic(x * X, y, w * x * x, intercept=False, sample_weight=np.full(60, w))
+        objective = model._objective(model._rows)
+        objective.precise = precise
+        point = objective.at(theta / x)
+        inverse = Inverse.factored(objective, Hessian.at(objective, point), None)
+        (step, limit), screen = inverse.noise(objective, point), inverse.screen(objective)
+        found = [*(x * step.ravel()), limit / (w * x), inverse.share(point.gradient, 1e-6 * w * x)]
+        assert (screen is None) == precise
+        return found if precise else [*found, *screen.products]
+
+    plain = figures(1.0, 1.0)
+    for x, w in ((2.0**-12, 1.0), (2.0**12, 1.0), (1.0, 2.0**-12), (1.0, 2.0**12)):
+        assert figures(x, w) == pytest.approx(plain, 1e-6, 0)
+
+
+@pytest.mark.parametrize("weight", [0.0, 1.0])
+def test_a_failure_blames_a_huge_row_only_if_it_has_weight(weight, monkeypatch):
+    monkeypatch.setattr(solver, "STEPS", 0)
+    X, y = blobs(np.random.default_rng(0), 20, 2, 2)
+    X[7] = 3e8, -4e8
+    with pytest.raises(lv.PrecisionError, match=r"Row 7 .* 5e\+08" if weight else "Raise alpha"):
+        lv.logistic(X, y, sample_weight=np.where(np.arange(20) == 7, weight, 1.0))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_only_a_feature_far_from_zero_is_shifted(sign):
+    X, y = blobs(np.random.default_rng(0), 41, 3, 2)
+    X = sign * (X + np.array([0.0, 8.0, 1e3]))
+    frame = lv.logistic(X, y)._minimum.frame
+    assert frame.x_shift.tolist() == [0, 0, np.median(X[:, 2])]
+    assert lv.logistic(X[:, :2], y)._minimum.frame.x_shift is None

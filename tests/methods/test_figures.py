@@ -140,3 +140,14 @@ def test_calls_that_do_not_apply_are_refused(monkeypatch):
     for message, call in refusals.items():
         with pytest.raises((TypeError, ValueError), match=re.escape(message)):
             call()
+
+
+@pytest.mark.parametrize("rate", [0.25, 0.5, 1.0, 1.5])
+def test_the_closed_form_where_the_curvature_is_zero_or_one_step_is_exact(rate):
+    """The first direction has no curvature at rho = 1, and the second has 1."""
+    model = lv.ridge([[2.0, 0], [0, 2.0], [0, 0], [2.0, 0]], [0.0, 1, 0, 1], 0.0, intercept=False)
+    split, method = lv.split(model, [3]), lv.GradDiff(1.0)
+    exact, seen = split.forecast_run(method, 4, rate), split.run(method, 4, rate)
+    assert exact.steps.tolist() == seen.steps.tolist()
+    assert exact.model.coef == pytest.approx(seen.model.coef)
+    assert exact.gradient == pytest.approx(seen.gradient)

@@ -1,5 +1,6 @@
 """What a forecast and a training step report, on a deep network with sample weights."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import leverage as lv
 from leverage.analysis import approximate
+from leverage.analysis.reference import _apparent_alpha
 from leverage.linalg.arrays import EPS
 from leverage.linalg.krylov import TOLERANCE
 from leverage.models import mlp, network, training
@@ -138,3 +140,37 @@ def test_the_preconditioner_is_near_the_curvature_of_each_layer():
     for layer in np.split(np.arange(len(H)), [12, 20]):
         assert np.mean((M @ H)[layer, layer]) == pytest.approx(1, 0.2)
     assert at.preconditioner(0.0) is None
+
+
+@pytest.mark.parametrize("factor", [0.0, 0.5, 0.98, 1.02, 3.0])
+def test_a_minimum_under_another_penalty_shows_that_penalty(factor):
+    X, y = data(classify=False)
+    model = lv.mlp(X, y, (), alpha=2.0)
+    other = lv.mlp(*(np.delete(part, FORGET, axis=0) for part in (X, y)), (), alpha=2 * factor)
+    with pytest.raises(ValueError, match="gradient of retrained shows") as caught:
+        lv.split(model, FORGET, retrained=replace(other, alpha=2.0))
+    shown = float(str(caught.value).split("≈ ")[1].split(",")[0])
+    assert shown == pytest.approx(2 * factor, abs=1e-6)
+
+
+@pytest.mark.parametrize("size", [2, 3, 7, 500])
+def test_a_penalty_is_inferred_only_within_an_angle_that_chance_seldom_gives(size):
+    model, theta, aside = deep(False, 0), np.ones(size), np.r_[1.0, -1, np.zeros(size - 2)]
+    angle = min(1 / 3, 1e-6 ** (1 / (size - 1)))
+    for share, seen in ((0.9, 0.6), (1.1, 1.0)):
+        leftover = 0.4 * model.alpha * (theta + share * angle * aside * (size / 2) ** 0.5)
+        assert _apparent_alpha(model, theta, leftover) == pytest.approx(seen * model.alpha)
+
+
+@pytest.mark.parametrize("steps", [0, 1, 4])
+def test_training_keeps_to_its_budget_and_stops_at_a_minimum(steps, monkeypatch):
+    used, step, minimum = [], training._newton_step, deep(False)._theta
+    monkeypatch.setattr(
+        training, "_newton_step", lambda *a: used.append(found := step(*a)) or found
+    )
+    model = deep(False, 0)
+    training.train(Batches(model, model._rows), model._theta, steps, True)
+    assert sum(count for _, count in used) == 10 * steps
+    used.clear()
+    training.train(Batches(model, model._rows), minimum, steps, True)
+    assert not used

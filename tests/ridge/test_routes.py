@@ -175,3 +175,33 @@ def test_a_loss_of_digits_is_refined_away_without_a_refit(solver, monkeypatch):
     smaller = model.forget(case.rows, solver=solver)
     assert smaller.solver == solver
     assert miss(smaller, smaller._solution, case.retrained) <= FLOOR
+
+
+@each_kind
+def test_one_dual_solve_meets_its_equations_after_deletions(intercept, weighted):
+    case = ordinary("dual", intercept, weighted)
+    solution = chain(case, "dual")[1][-1]
+    kernel, (X, y, _) = solution.factor, rescaled(case).part(case.kept)
+    root, sums = np.sqrt(rescaled(case).weights[case.kept, None]), np.ones((int(intercept), 2))
+    rows, ones = root * solution.problem.frame.centre(X), root[:, : int(intercept)]
+    assert relative(kernel.dead.T @ kernel.dead, np.eye(len(case.rows))) <= THRESHOLD * EPS
+    for dual, level, *_ in (kernel._solve(y, sums), kernel.solved(y, sums)):
+        assert relative(rows @ (rows.T @ dual) + case.alpha * dual + ones @ level, y) <= FLOOR
+        assert relative(ones.T @ dual, sums) <= FLOOR
+
+
+@each_kind
+@pytest.mark.parametrize("solver", ["woodbury", "downdate"])
+def test_a_snapshot_holds_the_gram_matrices_of_the_rows_that_remain(solver, intercept, weighted):
+    case = ordinary(solver, intercept, weighted)
+    model, (*_, last) = chain(case, solver)
+    X, _, w = rescaled(case).part(case.kept)
+    back = snapshot.restore(snapshot.take(last, None, 0.5), last.problem.rows, case.alpha)
+    A = np.c_[np.ones((len(X), int(intercept))), X - intercept * (w @ X) / w.sum()]
+    assert snapshot.faithful(last)
+    assert relative(back.gram.dense(), A.T * w @ A) <= FLOOR
+    assert relative(back.plain_gram.dense(), A.T @ A) <= FLOOR
+    assert miss(model, back, case.retrained) <= FLOOR
+    assert last.error / 4 <= back.error <= 4 * last.error
+    case.X[case.rows[0], 2] = 100.0  # the rounding of this entry would stay behind
+    assert not snapshot.faithful(chain(case, solver)[1][-1])

@@ -38,3 +38,20 @@ def test_reported_errors_are_rounded_up_to_a_power_of_two(fit, reload):
     before, after = (getattr(m, name) for m in (fit(X, Y), reload(fit(X, Y))))
     assert before <= after < 2 * before
     assert np.frexp(after)[0] == 0.5
+
+
+def test_only_a_tall_minimiser_keeps_a_gram_matrix():
+    tall = lv.ridge(X, Y)
+    models = {
+        "tall": tall,
+        "square": lv.ridge(X[:3], Y[:3]),
+        "wide": lv.ridge(X[:2], Y[:2], solver="qr"),
+        "unlearned": lv.split(tall, [0]).gap(lv.GradDiff(0.1)).model,
+    }
+    assert [name for name in models if "gram" in packed(models[name])[1]] == ["tall", "square"]
+
+
+@pytest.mark.parametrize("given", [{}, {"X": X[:1]}, {"y": Y[:1]}, {"sample_weight": [1.0]}])
+def test_a_loaded_model_needs_both_inputs_and_targets(given, reload):
+    with pytest.raises(ValueError, match="Pass both X= and y="):
+        reload(lv.ridge(X, Y)).forget([0], **given)
