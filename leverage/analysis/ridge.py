@@ -138,7 +138,7 @@ class Exact(Whitened):
         if (weights != 1).any():
             forget = squared_norm(self.flat @ (spectrum.basis * root)) ** 0.5
         columns = modes.steps * root
-        lost = 30 * EPS * np.hypot.reduce(self.solution.scale * norms(columns.T))
+        lost = 30 * EPS * np.hypot.reduce(self._plain_scale * norms(columns.T))
         sizes = np.array([forget, self._retained_norm(columns, spectrum.values) ** 0.5 + lost])
         sizes /= np.sqrt(self.original._width * np.array([len(self.gone), len(self.rest)]))
         gain = 1 / (1 - rhos / spectrum.limit)
@@ -189,6 +189,16 @@ class Exact(Whitened):
         if self.rest.weighted and before.problem.frame is self.frame and before.plain_gram:
             return before.plain_gram.without(self.design)
         return self.solution.plain_gram
+
+    @cached_property
+    def _plain_scale(self) -> Array:
+        """The column norms without sample weights, which set the rounding of an RMS gap."""
+        if not self.rest.weighted:
+            return self.solution.scale
+        if self._gram is not None:
+            return self._gram.scale
+        squares = sum((block.x**2).sum(axis=0) for block in self.solution.problem.blocks())
+        return np.sqrt(np.append(np.full(self.frame.lead, len(self.rest)), squares))
 
     def _stored(self, columns: Array, groups: int) -> Array | None:
         """Gram @ columns, unless the summed squares of a group of columns would lose digits."""

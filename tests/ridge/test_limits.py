@@ -10,7 +10,8 @@ import leverage as lv
 from leverage.data.rows import Store
 from leverage.linalg import arrays
 from leverage.linalg.solvers import SOLVERS
-from tests.ridge.problems import around, spectral
+from tests.ridge.measures import bound_ratios
+from tests.ridge.problems import around, hard, spectral
 
 
 @pytest.fixture
@@ -107,6 +108,13 @@ def test_a_fit_takes_under_a_quarter_of_the_memory_of_x(form, solver):
     finally:
         tracemalloc.stop()
     assert peak < X.nbytes / 4
+
+
+def test_a_bound_covers_the_rounding_of_a_row_with_little_weight():
+    """That row holds the whole retained gap, as a small difference of large terms."""
+    case = hard(102962)
+    assert case.weights[case.kept].min() < 1e-10 * case.weights.max()
+    assert max(bound_ratios(case, case.split()).values()) <= 1
 
 
 ORDINARY = {
