@@ -69,7 +69,8 @@ class Check:
         correlation_forget, correlation_retain: Pearson's, of the forecast with the observed gap.
         error_forget, error_retain: The errors of the forecast.
         linearisation_error: Over all rows, the error that a forecast with exact Hessians has too.
-        curvature_error: The distance of this forecast from that one.
+        curvature_error: The distance of this forecast from that one. Both are NaN if rho is past
+            that forecast's limit.
         optimiser_error: The distance of the given run's model from the stationary point, or None.
 
     >>> import numpy as np, leverage as lv
@@ -122,7 +123,10 @@ class Check:
                     float(end),
                 )
             first = _objective(local, method, 1e-6)[0](start, method.rho)
-            best = start - first.solve(first.gradient)
+            try:
+                best = start - first.solve(first.gradient)
+            except krylov.NegativeCurvatureError:  # the true branch outlives this forecast
+                best = np.full(start.shape, np.nan)
         parts = (local.at_forget, local.at_retain)
 
         def moved(theta: Array) -> Array:

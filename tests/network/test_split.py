@@ -145,6 +145,13 @@ def test_a_run_ends_at_the_checked_point_and_the_errors_are_told_apart(method):
     assert exact.reference in repr(good)
 
 
+def test_a_check_answers_where_only_the_exact_hessian_forecast_is_unstable():
+    split = lv.split(trained(0, False), range(3))
+    check = split.check(lv.GradDiff(0.99 * split.rho_max))
+    assert np.isfinite(check.error_retain)
+    assert np.isnan([check.linearisation_error, check.curvature_error]).all()
+
+
 def test_a_check_refuses_what_it_cannot_follow():
     split = lv.split(trained(), FORGET)
     with pytest.raises(TypeError, match="no stationary point"):
