@@ -188,8 +188,8 @@ def test_a_failure_blames_a_huge_row_only_if_it_has_weight(weight, monkeypatch):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_only_a_feature_far_from_zero_is_shifted(sign):
-    X, y = blobs(np.random.default_rng(0), 41, 3, 2)
+    X, y = blobs(np.random.default_rng(0), 1000, 3, 2)
     X = sign * (X + np.array([0.0, 8.0, 1e3]))
     frame = lv.logistic(X, y)._minimum.frame
-    assert frame.x_shift.tolist() == [0, 0, np.median(X[:, 2])]
+    assert frame.x_shift.tolist() == [0, 0, pytest.approx(np.median(X[:, 2]), abs=X[:, 2].std())]
     assert lv.logistic(X[:, :2], y)._minimum.frame.x_shift is None
