@@ -52,7 +52,7 @@ def run(
     """Run the study, print its tables, and write results.json and cifar10.png under `out`.
 
     Args:
-        seeds, rows: By default 3 seeds on the first 4,000 images, or 1 on 400 if `quick`.
+        seeds, rows: By default 5 seeds on the first 4,000 images, or 1 on 400 if `quick`.
         hidden: The number of tanh units.
         data: An .npz file with `x_train`, RGB pixels from 0 to 255 in the shape
             (rows, height, width, 3), and `y_train`. By default CIFAR-10 is downloaded.
@@ -61,7 +61,7 @@ def run(
     Returns:
         What results.json holds.
     """
-    seeds = checks.count((1 if quick else 3) if seeds is None else seeds, "seeds")
+    seeds = checks.count((1 if quick else 5) if seeds is None else seeds, "seeds")
     setup = Setup((400 if quick else 4000) if rows is None else rows, hidden)
     figure = drawing.figure(11, 5.4)
     size, shares = (96, (0.01, HEADLINE)) if quick else (224, SHARES)
@@ -86,6 +86,10 @@ def run(
         [{case: record[case]["at"][str(HEADLINE)] for case in CASES} for record in records]
     )
     _print(summary, deviations)
+    for case in CASES:
+        ends = [record[case]["ends"] for record in records]
+        summary[case]["seeds"] = reached = sum(end is None or end > HEADLINE for end in ends)
+        print(f"{case}: means over the {reached} of {seeds} seeds whose true minimum gets that far")
     _draw(figure, records, shares)
     harness.write_figure(figure, Path(out) / "cifar10.png")
     return harness.write_results(
@@ -119,7 +123,7 @@ def _case(ggn: Split, shares: tuple[float, ...]) -> Record:
             observed = ggn.check(method)
         except UnstableError as error:
             ends = error.rho_max / ggn.rho_max
-            print(f"  the true stationary point ends at {ends:.3g} of rho_max", flush=True)
+            print(f"  the true stationary point ends near {ends:.2g} of rho_max", flush=True)
             break
         for kind, local in splits.items():
             try:

@@ -99,6 +99,7 @@ def test_cifar10_ranks_the_curvatures_and_resumes(tmp_path, archive, capsys):
     results = json.loads((tmp_path / "results.json").read_text())
     for case in CASES:
         cells = results["summary"][case]
+        assert cells["seeds"] == 1
         for side in SIDES:
             assert cells["hessian"][side]["correlation"] > 0.98
             assert cells["hessian"][side]["error"] < cells["identity"][side]["error"]
