@@ -260,3 +260,20 @@ def test_a_row_holds_a_direction_only_if_it_has_weight(weight, grouped):
         route, group = route_of(case, grouped, True), 5 if grouped else row
         refits = route.deleted(group), dict(refined(route, np.array([group])))[group]
     assert [refit.lost for refit in refits] == [bool(weight)] * 2
+
+
+def test_a_small_hat_value_of_a_wide_row_keeps_its_digits():
+    case = ordinary(True, False, False)
+    case.X[4] *= 1e-6
+    truth = case.original.leverage(case.X, case.X).diagonal()
+    np.testing.assert_allclose(lv.leave_out(case.fit()).hat, truth, 100 * FLOOR)
+
+
+def test_a_refit_that_fails_for_another_reason_than_a_lost_class_raises(monkeypatch):
+    def refused(*_):
+        raise ValueError("a changed row")
+
+    model = lv.logistic(*blobs(np.random.default_rng(0), 12, 2, 2))
+    monkeypatch.setattr(Logistic, "_retrained", refused)
+    with pytest.raises(ValueError, match="a changed row"):
+        lv.leave_out(model, exact=True).outputs  # noqa: B018

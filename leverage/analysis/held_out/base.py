@@ -90,6 +90,7 @@ class Refit(NamedTuple):
         lost: As in `Route`.
         slack: 1 − h of a single row; NaN if the shortcut's value stands.
         spent: The residual degrees of freedom that go with that row; NaN likewise.
+        hat: h itself, whose digits 1 − slack would lose if it is small; NaN likewise.
     """
 
     change: Array
@@ -98,3 +99,4 @@ class Refit(NamedTuple):
     lost: bool
     slack: float
     spent: float
+    hat: float = np.nan

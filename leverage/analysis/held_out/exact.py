@@ -80,7 +80,7 @@ class ExactRoute(Route):
         """By a real deletion, whose leverage is checked as that of a split is."""
         model, ranks = self.model, self.groups.ranks(group)
         parts = self.rows.divide(self.groups.mask(group, self.rows))
-        slack = spent = np.nan
+        slack = spent = hat = np.nan
         if self.groups.given:
             solution = model._without(*parts, "auto")
             frame, lost, outputs = solution.problem.frame, False, []
@@ -95,13 +95,14 @@ class ExactRoute(Route):
             solution, weight = split.solution, self.weights[ranks[0]]
             outputs = [split.design @ solution.theta + split.frame.y_shift]
             lost = bool(weight and split.unbounded)
-            slack = 0.0 if lost else 1 / (1 + weight * np.square(split.white).sum())
+            outside = weight * np.square(split.white).sum()
+            slack, hat = (0.0, 1.0) if lost else (1 / (1 + outside), outside / (1 + outside))
             moved = solution.problem.outputs(split.factor.unwhiten(split.white[0].T))[:, 0]
             spent = slack * (1 + weight * np.delete(self.weights, ranks) @ moved**2)
         objective = solution.problem.descent(solution.theta)[1] ** 2
         objective += model.alpha * norms(solution.theta[model._lead :]) ** 2
         change = model._theta - model._holding(solution)._theta
-        return Refit(change, np.concatenate(outputs), objective, lost, slack, spent)
+        return Refit(change, np.concatenate(outputs), objective, lost, slack, spent, hat)
 
     def take(self, group: int, refit: Refit) -> None:
         """Put a slower route's answer in place of the shortcut's."""
@@ -116,6 +117,8 @@ class ExactRoute(Route):
             self.slack[group], self._known_spent[group] = refit.slack, refit.spent
             if refit.slack < 0.5:
                 self.hat[group] = 1 - refit.slack
+            elif not np.isnan(refit.hat):
+                self.hat[group] = refit.hat
             self.distance[group] = self.hat[group] * self.weights[ranks] @ self.residual[ranks] ** 2
 
     @cached_property
