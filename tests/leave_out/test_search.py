@@ -77,3 +77,9 @@ def test_rows_without_weight_are_not_ranked_and_one_group_with_weight_stays():
     searches = [Search(model, groups, sign * np.eye(3, 1, -1), 0.0) for sign in (1, -1)]
     assert sorted(group for s in searches for group in s.ranked(s.start)[0]) == [0, 1]
     assert not any(len(s.ranked(s.without(s.start, np.array([0])))[0]) for s in searches)
+
+
+def test_a_value_must_pass_the_goal_and_all_but_one_row_may_go():
+    model = lv.ridge(np.ones((4, 1)), [1.0, 2.0, 4.0, 8.0], 0.0, intercept=False)
+    for past, size in ((7 / 3, 2), (1.5, 3), (1.0, None)):
+        assert lv.flip_set(model, 0, past=past, max_size=9).size == size

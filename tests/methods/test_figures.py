@@ -151,3 +151,10 @@ def test_the_closed_form_where_the_curvature_is_zero_or_one_step_is_exact(rate):
     assert exact.steps.tolist() == seen.steps.tolist()
     assert exact.model.coef == pytest.approx(seen.model.coef)
     assert exact.gradient == pytest.approx(seen.gradient)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.1, 0.3, 0.6])
+def test_the_best_step_is_the_closest_over_all_rows(c, share):
+    run = c.split.run(lv.GradDiff(share * c.split.rho_max), 40)
+    squares = 5 * run.rms_forget**2 + (c.n - 5) * run.rms_retain**2
+    assert squares[run.best_step] == pytest.approx(squares.min(), 1e-12)

@@ -174,3 +174,22 @@ def test_training_keeps_to_its_budget_and_stops_at_a_minimum(steps, monkeypatch)
     used.clear()
     training.train(Batches(model, model._rows), minimum, steps, True)
     assert not used
+
+
+@pytest.mark.parametrize("energy", [0.2, 0.35, 0.9999999])
+def test_lanczos_weighs_the_directions_that_it_has_not_found(energy, monkeypatch):
+    """The spectrum is nearly flat, so most of the trace comes from the probes."""
+    X, y = data(classify=False, n=400, d=39, c=1)
+    model = lv.mlp(X, y, (), steps=0)
+    wanted = lv.split(model, FORGET)._local.busiest(energy).shape[1]
+    monkeypatch.setattr(approximate, "DENSE", 0)
+    assert abs(lv.split(model, FORGET)._local.busiest(energy).shape[1] - wanted) <= 1
+
+
+@pytest.mark.parametrize("budget", [1, 2, 5])
+def test_a_newton_step_uses_the_products_that_it_reports(budget):
+    model = deep(False)
+    here = training.Point(Batches(model, model._rows), model._theta + 1e-8)
+    times, calls = here.rows.curvature(hessian=True), []
+    here.rows.curvature = lambda **_: lambda v: calls.append(v) or times(v)
+    assert training._newton_step(here, budget)[1] == len(calls) == budget

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import leverage as lv
-from leverage.linalg.solvers import SOLVERS
+from leverage.linalg import snapshot
+from leverage.linalg.solvers import SOLVERS, dual
 from tests.ridge.measures import estimate_ratio
 from tests.ridge.oracles import EPS, THRESHOLD, relative
 from tests.ridge.problems import around, matrix
@@ -74,3 +75,26 @@ def test_a_leverage_that_float64_cannot_hold_is_refused():
     model = lv.ridge([[1.0, 0.0], [2.0, 0.0], [1.0, 1e100]], [0.0, 1.0, 2.0], 1e-120)
     with pytest.raises(lv.PrecisionError, match="leverage of a forget row"):
         lv.split(model, [2])
+
+
+@pytest.mark.parametrize("solver", ["woodbury", "downdate"])
+def test_a_snapshot_keeps_the_rounding_of_its_sums(solver):
+    case = ordinary(solver, True, True)
+    last = chain(case, solver)[1][-1]
+    worn = replace(last, unit=100 * last.unit)
+    back = snapshot.restore(snapshot.take(worn, None, 0.5), last.problem.rows, case.alpha)
+    assert back.unit == pytest.approx(worn.unit, 0.01, 0)
+
+
+def test_the_dual_form_gives_up_where_refinement_does_not_help(monkeypatch):
+    monkeypatch.setattr(dual, "TOLERANCE", 0.0)
+    assert ordinary("dual", True, False).fit().solver in ("qr", "svd")
+
+
+def test_the_relative_error_of_a_wide_leverage_ignores_the_size_of_the_row():
+    model = ordinary("dual", False, False).fit()
+    rows = model._rows.take(np.arange(1)).x
+    solution = replace(model._solution, condition=1e3 / model._solution.unit)
+    white = solution.factor.whiten(rows)
+    sizes = [solution.leverage_error(k * rows, k * white) for k in (1, 2.0**20)]
+    assert sizes[0] == pytest.approx(sizes[1], 1e-6, 0)
