@@ -9,6 +9,7 @@ import pytest
 import leverage as lv
 from leverage.analysis import approximate
 from leverage.analysis.reference import _apparent_alpha
+from leverage.linalg import krylov
 from leverage.linalg.arrays import EPS
 from leverage.linalg.krylov import TOLERANCE
 from leverage.models import mlp, network, training
@@ -193,3 +194,11 @@ def test_a_newton_step_uses_the_products_that_it_reports(budget):
     times, calls = here.rows.curvature(hessian=True), []
     here.rows.curvature = lambda **_: lambda v: calls.append(v) or times(v)
     assert training._newton_step(here, budget)[1] == len(calls) == budget
+
+
+def test_a_solve_that_stops_early_is_taken_up_again(monkeypatch):
+    with route(dense=False):
+        h, solve = lv.split(deep(False), FORGET)._local.h, krylov.solve
+    monkeypatch.setattr(krylov, "solve", lambda *given: 0.999 * solve(*given))
+    step, left = h.solve(right := np.ones(deep(False)._theta.size))
+    assert ratio(h.times(step), right, 1) <= left * 1.01 <= 101 * TOLERANCE
