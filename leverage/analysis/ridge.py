@@ -20,6 +20,8 @@ from leverage.models.ridge import Ridge
 
 GAP_TOLERANCE = 1e-9
 """The estimated relative error up to which a gap is answered without reading retained rows."""
+FEW = 1024
+"""Forget rows up to which a dense system in them is cheap."""
 
 
 class Exact(Whitened):
@@ -161,7 +163,13 @@ class Exact(Whitened):
 
     def residual(self, original: bool) -> Array:
         solution = self.original._solution if original else self.solution
-        return solution.residual(self.forget, 2 * TOLERANCE)[0]
+        residual, error = solution.residual(self.forget, 2 * TOLERANCE)
+        if not original or error <= GAP_TOLERANCE or self.unbounded or len(residual) > FEW:
+            return residual
+        # The forget rows may have spoilt the original fit alone. Then e⁺ = (I + K_ff/n)⁻¹e⁻.
+        matrix = np.eye(len(residual)) + (self.flat @ self.flat.T) * self.weights
+        other = (self.residual_error + self.error) * np.linalg.cond(matrix)
+        return np.linalg.solve(matrix, self.outputs) if other < error else residual
 
     def original_losses(self) -> Array:
         residual = self.original._solution.residual(self.forget, GAP_TOLERANCE)[0]

@@ -26,7 +26,8 @@ def _fields(solution: Solution) -> dict[str, Any]:
         "_theta": theta,
         "_solved": solution,
         "solver": solution.solver,
-        "error": solution.error,
+        # A row space is itself rounded, which no residual within it shows.
+        "error": max(solution.error, min(solution.defect, 1.0) ** 2 if solution.space else 0.0),
     }
 
 
@@ -92,7 +93,8 @@ class Ridge(Linear):
         return self._solved or solvers.fit(Problem(self._rows, self.alpha, Frame(self._lead)))
 
     def _state(self) -> str:
-        return f"solver={self.solver!r}, exact to {self.error:.0e}"
+        claim = "exact to" if self.error < 1e-3 else "ill-conditioned: rounding error about"
+        return f"solver={self.solver!r}, {claim} {self.error:.0e}"
 
 
 def regression_rows(X: Any, y: Any, sample_weight: Any) -> tuple[Rows, bool]:

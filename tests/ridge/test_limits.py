@@ -10,7 +10,8 @@ import leverage as lv
 from leverage.data.rows import Store
 from leverage.linalg import arrays
 from leverage.linalg.solvers import SOLVERS
-from tests.ridge.measures import bound_ratios
+from tests.ridge.measures import bound_ratios, estimate_ratio
+from tests.ridge.oracles import relative
 from tests.ridge.problems import around, hard, spectral
 
 
@@ -147,3 +148,17 @@ def test_ordinary_work_reads_no_retained_row(kind, alpha, monkeypatch):
     for row in range(100):
         model = model.forget([row])
     assert read == {*case.rows, *range(100)}
+
+
+@pytest.mark.parametrize("seed", [6313, 104517])
+def test_the_original_residual_of_a_row_that_ruins_the_original_fit(seed):
+    case = hard(seed)
+    split, (F, y, _) = case.split("qr"), case.part(case.rows)
+    assert "ill-conditioned" in repr(split.model)
+    assert relative(split.residual_original, case.original.residual(F, y)) <= 1e-9
+
+
+@pytest.mark.parametrize("seed", [2568, 106816, 107397])
+def test_the_estimate_covers_dependent_columns_beside_a_huge_row(seed):
+    case = hard(seed)
+    assert estimate_ratio(case.fit(), case.original) <= 30
