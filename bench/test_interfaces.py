@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from functools import cache
+from itertools import cycle
 
 import dask.array as da
 import numpy as np
@@ -85,7 +86,8 @@ def test_forget(race, name, way):
     model, rest = lv.ridge(X, y), (X.iloc[kept] if way == "pandas" else X[kept], y[kept])
     assert close(model.forget(ROWS).coef, refit(*rest).coef_)
     peers = {"a Ridge refit": lambda: refit(*rest)}
-    race(f"forget, {name}, {way}", lambda: model.forget(ROWS).coef, peers, budget=0.05)
+    rows = cycle([np.add(ROWS, 1), ROWS])  # a Dask model keeps the rows that it last fetched
+    race(f"forget, {name}, {way}", lambda: model.forget(next(rows)).coef, peers, budget=0.05)
 
 
 @each_data

@@ -73,9 +73,9 @@ def _mismatch(rows: Rows, rank: int) -> ValueError:
 def supplied(gone: Rows, given: Rows) -> Rows:
     """The rows `gone`, found among those that the caller brought, in any order."""
     wanted, brought = seals(gone), seals(given)
-    if not (found := np.isin(wanted, brought)).all():
+    if not (found := np.isin(wanted, brought, kind="sort")).all():
         raise _mismatch(gone, int(found.argmin()))
-    if not (named := np.isin(brought, wanted)).all():
+    if not (named := np.isin(brought, wanted, kind="sort")).all():
         raise ValueError(
             f"X holds a row at position {named.argmin()} that is not among the rows to forget. "
             "Pass only those."

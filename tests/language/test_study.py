@@ -144,7 +144,7 @@ def test_correlations_and_intervals_agree_with_scipy():
         assert found["score - loss"]["seeds"][k] == pytest.approx(ours - theirs)
     interval = stats.bootstrap(
         (score, gap),
-        lambda a, b, axis: stats.pearsonr(*stats.rankdata([a, b], axis=-1), axis=axis).statistic,
+        lambda a, b, axis: stats.zscore(stats.rankdata([a, b], axis=-1), -1).prod(0).mean(axis),
         paired=True,
         method="percentile",
         random_state=0,
