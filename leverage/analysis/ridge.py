@@ -61,9 +61,8 @@ class Exact(Whitened):
         else:
             white = self.factor.whiten(self.design)
         self.white, self.error = white[:, None], solution.leverage_error(self.design, white)
-        if not solution.orthogonal and not (
-            self.error <= GAP_TOLERANCE and solution.defect <= 1e-8
-        ):
+        trusted = GAP_TOLERANCE / 4  # room for an estimate that comes out low
+        if not solution.orthogonal and not (self.error <= trusted and solution.defect <= 1e-8):
             return False
         if not np.abs(white).max(initial=0.0) < 1e150:
             raise PrecisionError(

@@ -113,8 +113,8 @@ def test_a_later_change_is_refused_and_a_pickle_stays_sparse():
 
 @pytest.mark.parametrize("shape", [(60_000, 300), (300, 200_000)])
 def test_it_never_becomes_dense(shape):
-    rng = np.random.default_rng(0)
-    X = sp.random_array(shape, density=0.005, format="csr", rng=rng)
+    rng, count = np.random.default_rng(0), shape[0] * shape[1] // 200
+    X = sp.csr_array((rng.random(count), rng.integers(shape, size=(count, 2)).T), shape=shape)
     y = rng.standard_normal(shape[0])
     tracemalloc.start()
     split = lv.split(lv.ridge(X, y), [3, 4])
