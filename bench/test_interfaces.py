@@ -46,7 +46,7 @@ WAYS = {
     "C order": np.ascontiguousarray,
     "Fortran order": np.asfortranarray,
     "float32": lambda X: X.astype(np.float32),
-    "sparse": lambda X: sp.csr_array(X * (X > np.quantile(X, 0.97, axis=0) - 1e-9)),
+    "sparse": lambda X: sp.csr_array(X * (np.quantile(X, 0.97, axis=0) - 1e-9 < X)),
     "pandas": pd.DataFrame,
     "PyTorch": lambda X: torch.from_numpy(np.ascontiguousarray(X)),
     "Dask": lambda X: da.from_array(X, (max(len(X) // 4, 100), -1)),
