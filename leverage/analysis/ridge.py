@@ -205,7 +205,7 @@ class Exact(Whitened):
         if self._gram is not None:
             return self._gram.scale
         squares = sum((block.x**2).sum(axis=0) for block in self.solution.problem.blocks())
-        return np.sqrt(np.append(np.full(self.frame.lead, len(self.rest)), squares))
+        return np.asarray(np.append(np.full(self.frame.lead, len(self.rest)), squares) ** 0.5)
 
     def _stored(self, columns: Array, groups: int) -> Array | None:
         """Gram @ columns, unless the summed squares of a group of columns would lose digits."""
