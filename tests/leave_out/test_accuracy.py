@@ -137,3 +137,7 @@ def test_memory_stays_far_below_that_of_x(groups):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < X.nbytes / 2
+
+
+def test_twin_rows_with_other_targets_do_not_push_a_direction_that_only_alpha_holds():
+    check(hard(6633, "twin rows", "uneven weights"), None)

@@ -153,6 +153,13 @@ class Refinement:
             for lead, units in views
         )
 
+    def _blurred(self, removal: Removal, theta: Array, objective: Array) -> bool:
+        """Whether plain rounding moves a weak direction. It repeats, so no step shows it."""
+        if removal.inverse is None:
+            return False
+        noise = EPS * norms(self.scale * removal.weak)[:, None] * np.sqrt(np.abs(objective))
+        return self._change(theta, np.abs(removal.weak @ removal.inverse) @ noise) > TOLERANCE
+
     def _converged(self) -> Iterator[tuple[Removal, Array, Array]]:
         """With θ and the objective: by plain passes while they help, then in extra precision."""
         start, waiting = self.route.solution.theta, self.removals
@@ -175,7 +182,9 @@ class Refinement:
                     self._step(removal, theta, descent, step)
                     theta += step
                     size = float(np.abs(self.scale * step).max())
-                    if self._change(theta, step) <= TOLERANCE:
+                    if not precise and self._blurred(removal, theta, objective):
+                        waiting.append(removal)
+                    elif self._change(theta, step) <= TOLERANCE:
                         least = objective[0] - np.einsum("pc,pc->c", descent, step)
                         yield removal, theta, least
                     elif index < 2 or size < previous[removal.group] / 8:
