@@ -187,6 +187,9 @@ def test_one_logit_is_logistic_regression(shape):
     assert lv.split(model, [0]).retrained.outputs(X) == pytest.approx(
         np.diff(fit.forget([0]).outputs(X))[:, 0], abs=0.02
     )
+    # That distance is the error of one Newton step. The step itself agrees to rounding.
+    one_step = lv.leave_out(lv.logistic(X, y, alpha=1.0, intercept="penalised")).outputs[0]
+    assert lv.split(model, [0]).retrained.outputs(X)[0] == pytest.approx(one_step, rel=1e-8)
 
 
 def test_a_dataset_in_batches_equals_tensors(monkeypatch):
