@@ -150,10 +150,16 @@ def numeric(value: Any, name: str) -> Array:
     return out.astype(np.float64)
 
 
+def _square(values: Array) -> float:
+    """The sum of the squares, through BLAS where the memory allows."""
+    if values.flags.forc:
+        return float(np.dot(flat := values.ravel("K"), flat))
+    return float(np.einsum(values, axes := list(range(values.ndim)), values, axes, []))
+
+
 def _first_bad(values: Array) -> tuple[Any, ...] | None:
     with np.errstate(all="ignore"):
-        axes = list(range(values.ndim))
-        if values.dtype.kind != "f" or float(np.einsum(values, axes, values, axes, [])) < 1e240:
+        if values.dtype.kind != "f" or _square(values) < 1e240:
             return None
     rows = np.atleast_1d(values)
     step = max(1, 2**20 // max(1, rows[:1].size))

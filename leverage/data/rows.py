@@ -63,6 +63,11 @@ class Rows:
         return isinstance(self.store, SparseStore)
 
     @property
+    def entries(self) -> int:
+        n, d = self.shape
+        return int(self.store.x.nnz) * n // self.store.shape[0] if self.sparse else n * d
+
+    @property
     def readable(self) -> bool:
         return self.store.readable
 

@@ -14,6 +14,7 @@ from leverage.linalg.arrays import Array
 
 GAIN = 2.0**-34
 """What the slices take off the rounding error, with room for the largest blocks."""
+ALL = slice(None)
 
 
 def two_sum(a: Array, b: Array | float) -> tuple[Array, Array]:
@@ -40,11 +41,14 @@ def _exponents(a: Array) -> Array:
     return np.asarray(np.frexp(_sizes(a))[1])
 
 
-def _cut(a: Array, exponents: Array, bits: int) -> list[Array]:
-    """Three slices that sum to `a`; the first two lie on a grid of `bits` bits a column."""
+def _cut(a: Array, exponents: Array, bits: int, columns: Array | slice = ALL) -> list[Array]:
+    """Three slices that sum to `a`; the first two lie on a grid of `bits` bits a column.
+
+    For the entries of a sparse matrix, `columns` says where each stands.
+    """
     slices: list[Array] = []
     for level in (1, 2):
-        big = np.ldexp(1.5, exponents + 52 - level * bits)
+        big = np.ldexp(1.5, exponents + 52 - level * bits)[columns]
         top = a + big
         top -= big
         a = np.subtract(a, top, out=a if slices else None)
@@ -64,7 +68,7 @@ class Sliced:
         self.bits = (52 - int(max(high.shape[0], terms)).bit_length()) // 2
         self.exponents, self.used = np.frexp(sizes)[1], sizes[:, None] > 0
         if sparse.is_sparse(high):
-            cuts = _cut(high.data, self.exponents[high.indices], self.bits)
+            cuts = _cut(high.data, self.exponents, self.bits, high.indices)
             self.slices = [sparse.like(high, cut) for cut in cuts]
         else:
             self.slices = _cut(high, self.exponents, self.bits)
@@ -86,7 +90,6 @@ class Sliced:
 
     @staticmethod
     def _products(left: list[Array], right: list[Array]) -> list[Array]:
-        stacked, width = np.concatenate(right, axis=1), right[0].shape[1]
-        top, middle, bottom = ((piece @ stacked).reshape(-1, 3, width) for piece in left)
-        small = top[:, 2] + middle[:, 1:].sum(axis=1) + bottom.sum(axis=1)
-        return [top[:, 0], top[:, 1], middle[:, 0], small]
+        (top, middle, bottom), (high, low, rest) = left, right
+        small = top @ rest + middle @ (low + rest) + bottom @ (high + low + rest)
+        return [top @ high, top @ low, middle @ high, small]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -10,6 +11,8 @@ from leverage.linalg import compensated, sparse
 from leverage.linalg.arrays import Array
 
 T = TypeVar("T")
+RUN = 64
+"""Short rows that are centred as one, because NumPy pays for each inner loop."""
 
 
 class Block(NamedTuple):
@@ -39,6 +42,10 @@ class RowSource(Protocol):
 
     @property
     def sparse(self) -> bool: ...
+
+    @property
+    def entries(self) -> int:
+        """About how many entries of x are stored."""
 
     @property
     def readable(self) -> bool:
@@ -95,8 +102,18 @@ class Frame:
     def centre(self, x: Array) -> Array:
         if self.x_shift is None:
             return x
-        out: Array = sparse.shifted(x, self.x_shift) if sparse.is_sparse(x) else x - self.x_shift
+        out: Array
+        if sparse.is_sparse(x):
+            out = sparse.shifted(x, self.x_shift)
+        elif x.flags.c_contiguous and len(x) % RUN == 0 and x.shape[-1] < 128:
+            out = (x.reshape(-1, len(self._shifts)) - self._shifts).reshape(x.shape)
+        else:
+            out = x - self.x_shift
         return out
+
+    @cached_property
+    def _shifts(self) -> Array:
+        return np.tile(np.asarray(self.x_shift), RUN)
 
     def design(self, x: Array, order: Literal["C", "F"] = "C") -> Array:
         """A new array of the rows (1, x − x_shift)."""
@@ -134,7 +151,7 @@ class Frame:
 
     def transposed_times(self, centred: Array, columns: Array) -> Array:
         """design.T @ columns, without building the design."""
-        out: Array = (columns.T @ centred).T
+        out: Array = centred.T @ columns if sparse.is_sparse(centred) else (columns.T @ centred).T
         return np.concatenate([(np.ones(len(columns)) @ columns)[None], out]) if self.lead else out
 
     def unshifted(self, step: Array) -> Array:

@@ -9,9 +9,9 @@ import numpy as np
 
 from leverage.linalg import compensated, sparse
 from leverage.linalg.arrays import Array, check_size
+from leverage.linalg.design import RUN, RowSource
 from leverage.linalg.design import Block as Block
 from leverage.linalg.design import Frame as Frame
-from leverage.linalg.design import RowSource
 from leverage.linalg.factors import triangle
 
 T = TypeVar("T")
@@ -70,12 +70,16 @@ class Problem:
         return self.rows.reduce(partial(_on_part, function, self.alpha, self.frame), combine)
 
     def _raw(self, rows: int) -> Iterator[Block]:
-        return self.rows.compressed(sparse.TERMS) if self.rows.sparse else self.rows.blocks(rows)
+        if not self.rows.sparse:
+            return self.rows.blocks(rows)
+        gaps = self.rows.shape[0] // (self.rows.entries + 1)  # empty rows add no terms to a sum
+        return self.rows.compressed(sparse.TERMS * min(max(gaps, 1), 8))
 
     def blocks(self, entries: int = 2 * CACHED, least: int = 8) -> Iterator[Block]:
         """Centred blocks, sparse if the rows are, and so small that their copies are small too."""
         n, d = self.rows.shape
-        raw = self._raw(max(min(entries // d, n // 32), CACHED // 4 // d, least))
+        rows = max(min(entries // d, n // 32), CACHED // 2 // d, least)
+        raw = self._raw(rows - rows % RUN or rows)
         # Unlike a loop, this lets go of each raw block as soon as it is centred.
         return map(self._centred, raw)
 
@@ -127,12 +131,14 @@ class Problem:
                 sparse.add_gram(gram[lead:, lead:], x)
             else:
                 gram[lead:, lead:] += np.matmul(x.T, x, out=part)
-            both = np.concatenate([np.ones((len(residual), lead)), residual], axis=1)
-            both = block.weighted(both)
-            sums = sums + self.frame.transposed_times(block.x, both)
-            squares = squares + np.einsum("ij,ij->j", both[:, lead:], residual)
-        gram[:, :lead], gram[:lead] = sums[:, :lead], sums[:, :lead].T
-        return gram, sums[:, lead:], squares
+            if lead:
+                ones = block.weighted(np.ones((len(residual), 1)))
+                gram[0] += self.frame.transposed_times(block.x, ones)[:, 0]
+            pulled = block.weighted(residual)
+            sums = sums + self.frame.transposed_times(block.x, pulled)
+            squares = squares + np.einsum("ij,ij->j", pulled, residual)
+        gram[:, :lead] = gram[:lead].T
+        return gram, sums, squares
 
     def descent(self, theta: Array) -> tuple[Array, Array]:
         """Minus the gradient at θ, and the weighted norms of the residuals."""

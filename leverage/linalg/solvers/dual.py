@@ -179,7 +179,7 @@ def _products(problem: Problem, mass: Array) -> tuple[Array, Array]:
         columns = scipy.sparse.vstack(rows, format="csr").T.tocsr()
         sparse.add_gram(matrix, columns)
         return matrix, np.append(squares[0], columns.power(2) @ mass)
-    for x in problem.rows.columns(max(d // 32, CACHED // n, 1)):
+    for x in problem.rows.columns(max(d // 32, 4 * CACHED // n, 1)):
         centred = x if shift is None else x - shift[start : start + x.shape[1]]
         matrix += centred @ centred.T
         squares.append(np.einsum("i,ij,ij->j", mass, centred, centred))
