@@ -35,7 +35,7 @@ class Exact(Whitened):
         check_size(gone.shape, "The forget rows", "model.forget(rows) reads them in blocks.")
         self.original, self.gone, self.rest, self.forget = model, gone, rest, gone.dense()
         self.weights = np.ones(len(gone)) if self.forget.w is None else self.forget.w
-        solution = model._without(gone, rest, ranks, solver)
+        solution = model._without(gone, rest, ranks, solver, solves=2 * len(gone))
         # Coefficients can be refined where their factor cannot, so leverage has its own check.
         while not self._whiten(solution):
             fresh = solution.solver in ("cholesky", "dual")
@@ -161,7 +161,7 @@ class Exact(Whitened):
         return super().theta(self.frame.unshifted(step))
 
     def residual(self, original: bool) -> Array:
-        solution = self.original._solution if original else self.solution
+        solution = self.original._at_hand if original else self.solution
         residual, error = solution.residual(self.forget, 2 * TOLERANCE)
         if not original or error <= GAP_TOLERANCE or self.unbounded or len(residual) > FEW:
             return residual
@@ -171,7 +171,7 @@ class Exact(Whitened):
         return np.linalg.solve(matrix, self.outputs) if other < error else residual
 
     def original_losses(self) -> Array:
-        residual = self.original._solution.residual(self.forget, GAP_TOLERANCE)[0]
+        residual = self.original._at_hand.residual(self.forget, GAP_TOLERANCE)[0]
         return self.original._loss.value(residual, self.targets)
 
     def images(self, x: Array, columns: Array) -> Array:
@@ -192,7 +192,7 @@ class Exact(Whitened):
     @cached_property
     def _gram(self) -> Gram | None:
         """The retained rows' Gram matrix without sample weights (statements 16 and 18)."""
-        before = self.original._solution
+        before = self.original._at_hand
         if self.rest.weighted and before.problem.frame is self.frame and before.plain_gram:
             return before.plain_gram.without(self.design)
         return self.solution.plain_gram

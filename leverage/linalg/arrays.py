@@ -36,10 +36,15 @@ def gaussian(*shape: int) -> Array:
     return frozen(np.random.default_rng(0).standard_normal(shape))
 
 
+def fits(*shape: int) -> bool:
+    """Whether a dense float64 array of this shape is within `DENSE_LIMIT`."""
+    return 8 * prod(shape) <= DENSE_LIMIT
+
+
 def check_size(shape: tuple[int, ...], name: str, remedy: str) -> None:
     """Refuse a dense float64 result past `DENSE_LIMIT` before any of it is built."""
-    size = 8 * prod(shape)
-    if size > DENSE_LIMIT:
+    if not fits(*shape):
+        size = 8 * prod(shape)
         raise MemoryError(
             f"{name} would have shape {shape} and take {size / 2**30:.1f} GiB, over the limit of "
             f"{DENSE_LIMIT / 2**30:g} GiB for one dense matrix. {remedy}"

@@ -60,14 +60,27 @@ def shifted(x: Sparse, shift: Array) -> Sparse:
 
 def led(x: Sparse, value: float) -> Sparse:
     """x behind a constant first column."""
-    first = scipy.sparse.csr_array(np.full((x.shape[0], 1), value))
+    first = scattered(np.full((x.shape[0], 1), value), np.zeros(1, dtype=np.int32), 1)
     return scipy.sparse.hstack([first, x], format="csr")
 
 
+def packed(x: Sparse) -> tuple[Sparse, Array]:
+    """x without its empty columns, and the numbers of the others."""
+    used = np.zeros(x.shape[1], dtype=bool)
+    used[x.indices] = True
+    places = np.cumsum(used, dtype=x.indices.dtype) - 1
+    parts = x.data, places[x.indices], x.indptr
+    return scipy.sparse.csr_array(parts, shape=(x.shape[0], used.sum())), np.flatnonzero(used)
+
+
 def add_gram(out: Array, x: Sparse) -> None:
-    """out += xᵀx. BLAS is quicker for a row that is short, or over a twentieth full."""
+    """out += xᵀx. BLAS is quicker for a row that is short, or over a twentieth full.
+
+    A few full rows are not worth setting apart.
+    """
     (k, d), counts = x.shape, np.diff(x.indptr)
-    full = (counts > max(d / 20, 8)) | (d <= 32)
+    full = counts > max(d / 20, 8)
+    full = (full & (np.square(counts[full], dtype=float).sum() > x.nnz)) | (d <= 32)
     heavy = int(np.count_nonzero(full))
     light, dense = (x[~full], x[full]) if 0 < heavy < k else (x, x)
     for start in range(0, k - heavy, TERMS):

@@ -13,6 +13,7 @@ from leverage.linalg.arrays import Array
 from leverage.linalg.problem import Frame, Problem
 from leverage.linalg.solution import Solution
 from leverage.linalg.solvers.base import Deletion
+from leverage.linalg.solvers.iterative import Iterate
 from leverage.models.base import CACHE, TRAINED
 from leverage.models.linear import Linear
 
@@ -70,12 +71,20 @@ class Ridge(Linear):
     def _forgotten(self, gone: Rows, rest: Rows, ranks: Array, solver: str) -> Self:
         return self._holding(self._without(gone, rest, ranks, solver), gone)
 
-    def _without(self, gone: Rows, rest: Rows, ranks: Array, solver: str) -> Solution:
+    def _without(
+        self, gone: Rows, rest: Rows, ranks: Array, solver: str, solves: int = 0
+    ) -> Solution:
+        """The retained rows' solution, from which the caller wants so many further solves."""
         self._check_trained()
         checks.choice(solver, "solver", ("auto", *solvers.SOLVERS))
-        before = self._solution
+        before = self._at_hand
         if not len(gone):
             return before
+        free = solver == "auto" and "_solution" not in vars(self)  # no factor was needed so far
+        if isinstance(before, Iterate) and (solver == "cg" or (free and before.affords(solves))):
+            after = solvers.fit(replace(before.problem, rows=rest), "cg")
+            return replace(after, spent=before.spent) if isinstance(after, Iterate) else after
+        before = self._solution
         lost, kept = (Problem(rows, self.alpha, before.problem.frame) for rows in (gone, rest))
         return solvers.forget(Deletion(before, lost, kept, ranks), solver)
 
@@ -84,13 +93,20 @@ class Ridge(Linear):
 
     @cached_property
     def _solution(self) -> Solution:
+        """With a stored factor, which conjugate gradients leave until it is needed."""
+        solution = self._at_hand
+        return solvers.fit(solution.problem) if isinstance(solution, Iterate) else solution
+
+    @cached_property
+    def _at_hand(self) -> Solution:
         """A pickle leaves out the factors, which remember forgotten rows; so build them again."""
         if self._solved is None and not self._rows.readable:
             sealed.absent(
-                "Nor can it work from their sums, because X had more features than rows, or nearly "
-                "dependent columns under too small an alpha"
+                "Nor can it work from their sums, because X had more features than rows or than a "
+                "dense factor can hold, or nearly dependent columns under too small an alpha"
             )
-        return self._solved or solvers.fit(Problem(self._rows, self.alpha, Frame(self._lead)))
+        problem = Problem(self._rows, self.alpha, Frame(self._lead))
+        return self._solved or solvers.fit(problem, solvers.first(problem))
 
     def _state(self) -> str:
         claim = "exact to" if self.error < 1e-3 else "ill-conditioned: rounding error about"
@@ -128,9 +144,10 @@ def ridge(
         lam: The penalty on the mean loss instead: alpha = n · lam.
         intercept: Whether to fit an intercept. It is not penalised.
         sample_weight: Shape (n,), none negative.
-        solver: The route to try first: "cholesky", "dual" (for d > n), "qr" or "svd", and for
-            `forget` also "woodbury" or "downdate". "auto" takes the cheapest. Any of them gives
-            way to a slower one where it would lose digits; `model.solver` says which ran.
+        solver: The route to try first: "cholesky", "dual" (for d > n), "cg" (for sparse X), "qr"
+            or "svd", and for `forget` also "woodbury" or "downdate". "auto" takes the cheapest.
+            Any of them gives way to a slower one where it would lose digits; `model.solver` says
+            which ran.
 
     >>> import leverage as lv
     >>> model = lv.ridge([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 0.0], alpha=2.0)
@@ -141,6 +158,7 @@ def ridge(
     alpha = checks.penalty(alpha, lam, len(rows))
     frame = Frame(int(checks.flag(intercept, "intercept")))
     checks.choice(solver, "solver", ("auto", *solvers.SOLVERS))
+    problem = Problem(rows, alpha, frame)
     with rows.unwatched():
-        solution = solvers.fit(Problem(rows, alpha, frame), solver)
+        solution = solvers.fit(problem, solvers.first(problem, solver))
     return Ridge(alpha=alpha, columns=checks.columns_of(X), _flat=flat, **_fields(solution))

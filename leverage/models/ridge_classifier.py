@@ -59,7 +59,8 @@ class RidgeClassifier(Ridge):
             sealed.absent("Dropping a class changes the targets of each of them")
         rest = rest.relabelled(lambda y: y[:, kept[int(len(kept) == 2) :]])
         fewer = replace(self, labels=names, counts=counts[kept], _flat=len(kept) == 2)
-        return fewer._holding(solvers.fit(Problem(rest, self.alpha, Frame(self._lead)), solver))
+        problem = Problem(rest, self.alpha, Frame(self._lead))
+        return fewer._holding(solvers.fit(problem, solvers.first(problem, solver)))
 
     def _moved(self, theta: Array, rows: Rows, origin: str) -> Self:
         """It cannot forget, so it needs no counts, which would tell of the rows that went."""

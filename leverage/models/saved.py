@@ -12,7 +12,7 @@ from leverage.data.ids import Ids
 from leverage.data.rows import Rows
 from leverage.data.sealed import Sealed, seals
 from leverage.linalg import snapshot, solvers
-from leverage.linalg.arrays import Array
+from leverage.linalg.arrays import Array, fits
 from leverage.linalg.solution import Solution
 from leverage.models.linear import Linear, coarse
 from leverage.models.logistic import Logistic
@@ -37,9 +37,11 @@ def _settings(recipe: dict[str, Any] | None) -> Any:
 
 
 def _storable(model: Ridge) -> Solution | None:
-    """A solution with a Gram matrix that shows no forgotten row, unless that is wider than X."""
+    """A solution with a Gram matrix that shows no forgotten row, unless that is too large."""
     n, d = model._rows.shape
-    if d > n or not model.exact or not (model._rows.readable or model._solved):
+    if d > n or not fits(d + 1, d + 1) or not model.exact:
+        return None
+    if not (model._rows.readable or model._solved):
         return None
     solution = model._solution
     if model._rows.readable and not snapshot.faithful(solution):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import scipy.sparse
 from hypothesis import strategies as st
 
 import leverage as lv
@@ -31,7 +32,8 @@ class Case:
 
     def fit(self, solver="auto"):
         options = {"intercept": self.intercept, "sample_weight": self.weights, "solver": solver}
-        return lv.ridge(self.X, self.y, self.alpha, **options)
+        X = scipy.sparse.csr_array(self.X) if solver == "cg" else self.X
+        return lv.ridge(X, self.y, self.alpha, **options)
 
     def split(self, solver="auto"):
         return lv.split(self.fit(solver), self.rows, solver=solver)

@@ -13,6 +13,8 @@ from tests.ridge.oracles import EPS, THRESHOLD, relative
 from tests.ridge.problems import around, matrix
 from tests.ridge.test_routes import chain, estimates, ordinary, rescaled
 
+DIRECT = [name for name in SOLVERS if name != "cg"]  # it reports bounds; see test_iterative.py
+
 
 def strained(cause, solver, seed):
     """Several digits go, for one cause at a time, but not so many that the route gives up."""
@@ -31,7 +33,7 @@ def strained(cause, solver, seed):
     return case
 
 
-@pytest.mark.parametrize("solver", [name for name in SOLVERS if name != "cholesky"])
+@pytest.mark.parametrize("solver", [name for name in DIRECT if name != "cholesky"])
 @pytest.mark.parametrize(
     "cause", ["condition", "huge row", "huge target", "empty column", "offsets"]
 )
@@ -59,7 +61,7 @@ def test_estimates_are_honest_and_not_idle(cause, solver):
     assert np.max(ratios, axis=0).min() >= 1e-4
 
 
-@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("solver", DIRECT)
 @pytest.mark.parametrize("dependent", [False, True])
 def test_estimates_depend_on_no_sign_and_judge_the_worst_output(solver, dependent):
     case = ordinary(solver, False, True, dependent)

@@ -43,7 +43,7 @@ def deletion(model, solution, rows):
 def chain(case, solver, sparse=False):
     """A fit and two deletions by one route, with no rule around them."""
     model = replace(case, X=scipy.sparse.csr_array(case.X) if sparse else case.X).fit(solver)
-    found = [model._solution]
+    found = [model._at_hand]
     for rows in np.split(case.rows, [1]) if solver in UPDATES else ():
         found.append(SOLVERS[solver].update(deletion(model, found[-1], rows)))
     return model, found
@@ -61,7 +61,7 @@ def test_a_route_needs_no_help_on_ordinary_rows(solver, intercept, weighted, var
     alpha, dependent = 0.7 * (variant != "no penalty"), variant == "dependent"
     case = ordinary(solver, intercept, weighted, dependent, alpha)
     model, found = chain(case, solver, variant == "sparse")
-    if not dependent:
+    if not dependent and (alpha or solver != "cg"):
         assert model.solver == ("cholesky" if solver in ("woodbury", "downdate") else solver)
     assert model.forget(case.rows, solver=solver).solver == found[-1].solver
     for solution in (found[0], found[-1]):

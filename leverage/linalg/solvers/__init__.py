@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from leverage.errors import PrecisionError
-from leverage.linalg.arrays import Array
+from leverage.linalg.arrays import Array, check_size
 from leverage.linalg.problem import Block, Frame, Problem
 from leverage.linalg.solution import MAX_DEFECT, TOLERANCE, UNREAD, Solution
-from leverage.linalg.solvers import cholesky, dual, orthogonal, update
+from leverage.linalg.solvers import cholesky, dual, iterative, orthogonal, update
 from leverage.linalg.solvers.base import Deletion, Solver
 
 SOLVERS = {
@@ -20,10 +20,15 @@ SOLVERS = {
     "downdate": Solver(cholesky.fit, update.downdate, update.downdate_cost),
     "dual": Solver(dual.fit, dual.update, dual.update_cost),
     "cholesky": Solver(cholesky.fit),
+    "cg": Solver(iterative.fit),
     "qr": Solver(orthogonal.qr),
     "svd": Solver(orthogonal.svd),
 }
 SMALLEST = 1e-120
+UNFACTORED = (
+    "Use fewer rows or features. Only a fit, forget and split of sparse X, with alpha above 0, "
+    "can do without one."
+)
 
 
 def _wide(problem: Problem) -> bool:
@@ -54,13 +59,19 @@ def _check_range(solution: Solution) -> None:
             )
 
 
+def first(problem: Problem, solver: str = "auto") -> str:
+    """The solver to start with, for a caller that can do without a stored factor."""
+    return "cg" if solver == "auto" and iterative.pays(problem) else solver
+
+
 @np.errstate(all="ignore")  # a route that overflows shows it in its error estimate
 def fit(problem: Problem, solver: str = "auto") -> Solution:
-    """Solve a problem from its rows, in a frame chosen from those rows alone."""
+    """Solve a problem from its rows, in a frame chosen from those rows alone; "auto" factors it."""
     problem = replace(problem, frame=Frame.around(problem.rows, bool(problem.frame.lead)))
-    if solver == "auto":
-        solver = "dual" if _wide(problem) else "cholesky"
-    for name in (solver, "qr"):
+    direct = "dual" if _wide(problem) else "cholesky"
+    for name in (*{"auto": [direct], "cg": ["cg", direct]}.get(solver, [solver]), "qr"):
+        if name != "cg":
+            check_size((min(problem.rows.shape),) * 2, "A factor of X", UNFACTORED)
         try:
             solution = SOLVERS[name].fit(problem)
         except np.linalg.LinAlgError:

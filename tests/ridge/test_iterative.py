@@ -1,0 +1,172 @@
+"""Conjugate gradients: their bounds, when they are chosen, and when a factor takes over."""
+
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import leverage as lv
+from leverage.linalg import arrays
+from leverage.linalg.solvers import iterative
+from tests.ridge.measures import estimate_ratio
+from tests.ridge.oracles import EPS, FLOOR, relative
+from tests.ridge.test_estimates import strained
+from tests.ridge.test_routes import ordinary
+
+ROWS = [3, 11, 17]
+
+
+def words(n, d, outputs=(), seed=0):
+    """Eight words a row, a few of them common."""
+    rng = np.random.default_rng(seed)
+    columns = (d * rng.random(8 * n) ** 3).astype(int)
+    X = sp.csr_array((rng.random(8 * n) / 2, (np.repeat(np.arange(n), 8), columns)), (n, d))
+    return X, X @ rng.normal(size=(d, *outputs)) + rng.normal(size=(n, *outputs))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "cause", ["condition", "huge row", "huge target", "empty column", "offsets"]
+)
+def test_what_it_reports_are_bounds(cause, seed):
+    case = replace(strained(cause, "cg", seed), alpha=1e-4)
+    model, (F, y, _) = case.fit("cg"), case.part(case.rows)
+    solution, exact = model._at_hand, case.original
+    rows = solution.problem.frame.design(F)
+    white = solution.factor.whiten(rows)
+    assert model.solver == "cg"
+    assert estimate_ratio(model, exact) <= 1
+    assert relative(white @ white.T, exact.leverage(F, F)) <= solution.leverage_error(rows, white)
+    sharp, error = solution.residual(model._rows.take(case.rows), 1e-13)
+    assert relative(sharp, exact.residual(F, y)) <= error + 4 * EPS <= 1e-12
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+@pytest.mark.parametrize("share", [0.1, 1e-4])
+def test_an_early_stop_bounds_its_error_in_the_norm_of_h(intercept, share):
+    X, y = words(60, 90)
+    weights = np.linspace(0, 3, 60)
+    model = lv.ridge(X, y, 0.3, intercept=intercept, sample_weight=weights, solver="cg")
+    problem, operator = model._at_hand.problem, model._at_hand.factor.operator(1)
+    H = problem.moments()[0] + np.diag(problem.penalty)
+    right = np.random.default_rng(1).normal(size=(len(H), 2))
+    truth, (found, left) = np.linalg.solve(H, right), operator.solve(right, share)
+    size, miss = (np.sqrt(np.diag(a.T @ H @ a)) for a in (truth, found - truth))
+    assert (size <= operator.bound(right)).all()
+    assert (operator.bound(right) <= 2 * size).all()
+    assert (miss <= left).all()
+    assert (left <= np.minimum(10 * miss, share * operator.bound(right))).all()
+
+
+def test_a_correction_repairs_a_wrong_solution():
+    case = ordinary("cg", True, True)
+    model = case.fit("cg")
+    better = replace(model._at_hand, theta=model._at_hand.theta + 0.01).corrected(None)[0]
+    assert relative(better.theta, model._at_hand.theta) <= better.error <= 1e-8
+
+
+@pytest.mark.parametrize("shape", [(700, 2_000), (2_500, 800)])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_everything_agrees_with_a_factor(shape, weighted, monkeypatch):
+    X, y = words(*shape, (2,))
+    weights = np.linspace(0, 2, len(y)) if weighted else None
+    ours, direct = (
+        lv.ridge(X, y, sample_weight=weights, solver=name)
+        for name in ("auto", "dual" if shape[0] < shape[1] else "cholesky")
+    )
+    truth = lv.split(direct, ROWS)
+    monkeypatch.setattr(iterative, "factor_cost", lambda problem: np.inf)
+    split = lv.split(ours, ROWS)
+    assert ours.solver == split.retrained.solver == ours.forget(ROWS).solver == "cg"
+    for name in ("rho_max", "residual_original", "residual_retrained"):
+        assert relative(getattr(split, name), getattr(truth, name)) <= FLOOR
+    assert relative(split.retrained.coef, truth.retrained.coef) <= FLOOR
+    assert relative(split.K_rf, truth.K_rf) <= 1e-9
+    for method in (lv.GradDiff(truth.rho_max / 2), lv.NPO(truth.rho_max / 4, 0.1)):
+        gap, expected = split.gap(method), truth.gap(method)
+        assert relative(gap.retain, expected.retain) <= 1e-9
+        assert relative(gap.rms_retain, expected.rms_retain) <= 1e-9
+
+
+def test_many_outputs_and_a_constant_one():
+    X, y = words(40, 70, (iterative.WIDTH + 2,))
+    y[:, 1] = 7.0
+    model, direct = (lv.ridge(X, y, solver=name) for name in ("cg", "dual"))
+    assert model.solver == "cg"
+    assert relative(model.coef, direct.coef) <= FLOOR
+    assert not model.coef[1].any()
+
+
+def test_a_word_of_a_forgotten_row_leaves_no_trace():
+    X, y = words(700, 2_000)
+    model, kept = lv.ridge(X, y), np.delete(np.arange(700), ROWS)
+    own = (model.coef != 0) & (X[kept].sum(axis=0) == 0)
+    assert own.any()
+    assert not model.forget(ROWS).coef[own].any()
+
+
+def test_a_factor_takes_over_once_it_would_have_paid():
+    X, y = words(700, 2_000)
+    chain = [model := lv.ridge(X, y)]
+    for row in range(12):
+        chain.append(chain[-1].forget([row]))
+    routes = [link.solver for link in chain]
+    assert routes[1] == "cg"
+    assert routes == sorted(routes)
+    assert routes[-1] == "dual"
+    assert relative(chain[-1].coef, lv.ridge(X[12:], y[12:]).coef) <= FLOOR
+    assert lv.split(lv.ridge(X, y), range(100)).retrained.solver == "dual"
+    assert lv.leave_out(model).hat.max() < 1
+    assert model.forget([0]).solver == "dual"
+    assert model.forget([0], solver="cg").solver == "cg"
+
+
+def test_small_or_slowly_converging_problems_are_factored():
+    assert lv.ridge(*words(100, 200)).solver == "dual"
+    X, y = words(2_500, 800)
+    assert lv.ridge(X, y, 0.0).solver != "cg"
+    assert lv.ridge(X[:, :700] + 0.999 * X[:, 1:701], y, 1e-9).solver == "cholesky"
+
+
+def test_past_the_size_of_a_factor(monkeypatch, tmp_path):
+    X, y = words(900, 800)
+    monkeypatch.setattr(arrays, "DENSE_LIMIT", 8 * 600**2)
+    smaller = lv.ridge(X, y).forget([0])
+    expected = lv.ridge(X[2:], y[2:]).coef
+    smaller.save(tmp_path / "model.npz")
+    loaded = lv.load(tmp_path / "model.npz")
+    for copy in (pickle.loads(pickle.dumps(smaller)), loaded.attach(X, y)):
+        assert relative(copy.forget([1]).coef, expected) <= FLOOR
+    with pytest.raises(lv.PrecisionError, match="attach"):
+        loaded.forget([1], X=X[[1]], y=y[[1]])
+    for job in (lambda: lv.leave_out(smaller).hat, lambda: lv.ridge(X, y, 0.0)):
+        with pytest.raises(MemoryError, match="with alpha above 0"):
+            job()
+    with pytest.raises(MemoryError, match="whitened forget rows"):
+        lv.split(smaller, range(1, 300))
+    split = lv.split(smaller, [1])
+    monkeypatch.setattr(iterative, "MOST", 3)
+    for job in (lambda: lv.ridge(X, y), lambda: split.K_rf):
+        with pytest.raises(lv.PrecisionError, match="did not converge"):
+            job()
+
+
+def test_a_saved_model_still_forgets_without_its_rows(tmp_path):
+    X, y = words(2_500, 800)
+    model = lv.ridge(X, y)
+    model.save(tmp_path / "model.npz")
+    smaller = lv.load(tmp_path / "model.npz").forget(ROWS, X=X[ROWS], y=y[ROWS])
+    assert model.solver == "cg"
+    assert relative(smaller.coef, model.forget(ROWS, solver="cg").coef) <= FLOOR
+
+
+def test_a_changed_row_is_refused():
+    X, y = words(700, 2_000)
+    model = lv.ridge(X, y)
+    split = lv.split(model, [0])
+    X.data[-1] += 1
+    for job in (lambda: model.forget([0]), lambda: split.K_rf):
+        with pytest.raises(ValueError, match="Row 699 of X has changed"):
+            job()
