@@ -9,9 +9,9 @@ from leverage.analysis.local import Points, Push
 from leverage.analysis.whitened import Directions, Whitened
 from leverage.data.rows import Rows
 from leverage.errors import PrecisionError, UnstableError
-from leverage.linalg import solvers
+from leverage.linalg import outside, solvers
 from leverage.linalg.arrays import EPS, Array, check_size, norms
-from leverage.linalg.factors import Woodbury, cholesky
+from leverage.linalg.factors import Woodbury, cholesky, thin
 from leverage.linalg.gram import Gram
 from leverage.linalg.solution import MAX_DEFECT, TOLERANCE, Solution
 from leverage.linalg.spectrum import Spectrum, largest, squared_norm
@@ -56,11 +56,10 @@ class Exact(Whitened):
             if self.original.alpha:
                 self.factor = Completed(space, solution.factor, self.original.alpha)
             self.unbounded = not self.original.alpha
-        if isinstance(self.factor, Woodbury) and self.forget.w is None:
-            white = self.factor.extend(self.factor.white)  # the deletion has whitened these rows
-        else:
-            white = self.factor.whiten(self.design)
-        self.white, self.error = white[:, None], solution.leverage_error(self.design, white)
+        white = self._whitened()
+        # A row at right angles to the span has no leverage in it, and so no relative error.
+        seen = self.design * white.any(axis=1)[:, None] if self.unbounded else self.design
+        self.white, self.error = white[:, None], solution.leverage_error(seen, white)
         trusted = GAP_TOLERANCE / 4  # room for an estimate that comes out low
         if not solution.orthogonal and not (self.error <= trusted and solution.defect <= 1e-8):
             return False
@@ -81,6 +80,17 @@ class Exact(Whitened):
             solution.defect <= MAX_DEFECT if solution.orthogonal else self.error <= GAP_TOLERANCE
         )
         return (close and self._sharpen()) or solution.orthogonal
+
+    def _whitened(self) -> Array:
+        factor, solution = self.factor, self.solution
+        if isinstance(factor, Woodbury) and self.forget.w is None:
+            return factor.extend(factor.white)  # the deletion has whitened these rows
+        white = factor.whiten(self.design)
+        if isinstance(factor, Completed):
+            lost = outside.rounding(factor, solution.scale, self.forget.weighted(white, 0.5))
+            if lost > (TOLERANCE if self.rest.readable else GAP_TOLERANCE):
+                return outside.whiten(factor, solution.problem, self.forget.x)
+        return white
 
     def _sharpen(self) -> bool:
         """Correct the eigenvalue behind rho_max in one pass, if Rayleigh-Ritz squares its error."""
@@ -134,36 +144,45 @@ class Exact(Whitened):
 
     def bounds(self, rhos: Array, weights: Array, modes: Directions) -> Array:
         """Statements 11 and 14, rounded up so that they hold for the exact gap too."""
-        spectrum, root = modes.spectrum, np.sqrt(modes.spectrum.values)
+        spectrum = modes.spectrum
         forget = 1 / spectrum.limit
         if (weights != 1).any():
-            forget = squared_norm(self.flat @ (spectrum.basis * root)) ** 0.5
-        columns = modes.steps * root
-        lost = 30 * EPS * np.hypot.reduce(self._plain_scale * norms(columns.T))
-        sizes = np.array([forget, self._retained_norm(columns, spectrum.values) ** 0.5 + lost])
+            forget = squared_norm(self.flat @ self._thin_roots(weights)) ** 0.5
+        sizes = np.array([forget, self._retained_norm(weights, modes)])
         sizes /= np.sqrt(self.original._width * np.array([len(self.gone), len(self.rest)]))
         gain = 1 / (1 - rhos / spectrum.limit)
         margin = 1 + 30 * (GAP_TOLERANCE + self.residual_error + self.error * gain)
         residual = np.linalg.norm(np.sqrt(weights)[:, None] * self.delta)
         return np.outer(rhos * gain * margin * residual, sizes)
 
-    def _retained_norm(self, columns: Array, values: Array) -> float:
-        """‖X_r columns‖₂², for columns whose curvature is diag(values)."""
-        if not self.rest.weighted:
+    def _thin_roots(self, weights: Array) -> Array:
+        """Unlike the modes, these keep a direction that is far weaker than the first."""
+        return thin(self.roots(self.white, weights)).T
+
+    def _retained_norm(self, weights: Array, modes: Directions) -> float:
+        """‖K_rf W^½‖₂ / n, rounded up."""
+        values, square = modes.spectrum.values, None
+        if not self.rest.weighted:  # then the retained rows hold all curvature but the penalty
+            columns = modes.steps * np.sqrt(values)
             coef = columns[self.frame.lead :]
             square = largest(np.diag(values) - self.original.alpha * (coef.T @ coef))
-            lost = (EPS + self.solution.defect) * values.max(initial=0.0)
-            if lost <= GAP_TOLERANCE * square:
-                return square
-        return largest(self.retain_gram(columns))
+        lost = (EPS + self.solution.defect) * values.max(initial=0.0)
+        if square is None or not lost <= GAP_TOLERANCE * square:
+            columns = self.factor.unwhiten(self._thin_roots(weights))
+            square = largest(self.retain_gram(columns))
+        return float(square**0.5 + 30 * EPS * np.hypot.reduce(self._plain_scale * norms(columns.T)))
 
     def theta(self, step: Array) -> Array:
         return super().theta(self.frame.unshifted(step))
 
     def residual(self, original: bool) -> Array:
-        solution = self.original._at_hand if original else self.solution
-        residual, error = solution.residual(self.forget, 2 * TOLERANCE)
-        if not original or error <= GAP_TOLERANCE or self.unbounded or len(residual) > FEW:
+        if original:
+            return self._original_residual(2 * TOLERANCE)
+        return self.solution.residual(self.forget, 2 * TOLERANCE)[0]
+
+    def _original_residual(self, goal: float) -> Array:
+        residual, error = self.original._at_hand.residual(self.forget, goal)
+        if error <= GAP_TOLERANCE or self.unbounded or len(residual) > FEW:
             return residual
         # The forget rows may have spoilt the original fit alone. Then e⁺ = (I + K_ff/n)⁻¹e⁻.
         matrix = np.eye(len(residual)) + (self.flat @ self.flat.T) * self.weights
@@ -171,8 +190,7 @@ class Exact(Whitened):
         return np.linalg.solve(matrix, self.outputs) if other < error else residual
 
     def original_losses(self) -> Array:
-        residual = self.original._at_hand.residual(self.forget, GAP_TOLERANCE)[0]
-        return self.original._loss.value(residual, self.targets)
+        return self.original._loss.value(self._original_residual(GAP_TOLERANCE), self.targets)
 
     def images(self, x: Array, columns: Array) -> Array:
         return self.push(columns, x)

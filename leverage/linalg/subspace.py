@@ -44,17 +44,20 @@ class RowSpace:
     scale: Array  # column norms before centring: the size of the data's own rounding
     order: Array
     links: Array
-    inverse: Array  # whitens the first `rank` columns
-    cutoff: float
+    inverse: Array  # whitens the first `rank` columns of a row with the mean weight
+    cutoff: float  # the rounding of a row without its weight
 
     @classmethod
-    def of(cls, centred: Array, mean: Array, scale: Array, n: int) -> "RowSpace":
-        """From any matrix with the same Gram matrix as the n centred rows."""
+    def of(
+        cls, centred: Array, mean: Array, scale: Array, n: int, weight: float = 1.0
+    ) -> "RowSpace":
+        """From any matrix with the same Gram matrix as the n centred rows of this mean weight."""
         d, unit = len(scale), EPS * (2 + max(n, len(scale)) ** 0.5)
         scaled = centred / np.where(scale > 0, scale, 1.0)
         singular = np.linalg.svd(scaled, compute_uv=False)
         cutoff = unit * singular.max(initial=1.0)
         rank = int((singular > cutoff).sum())
+        cutoff /= weight**0.5
         if rank in (0, d):
             links, inverse = np.zeros((rank, d - rank)), np.zeros((rank, rank))
             return cls(np.eye(d, rank), mean, scale, np.arange(d), links, inverse, cutoff)
@@ -65,6 +68,7 @@ class RowSpace:
         if links.any():
             tied = np.ix_(np.append(links.any(axis=1), links.any(axis=0)), links.any(axis=1))
             basis[tied] = _orthonormal((basis * scale[order, None])[tied])
+        inverse *= weight**0.5
         return cls(basis[np.argsort(order)], mean, scale, order, links, inverse, cutoff)
 
     @property
@@ -140,9 +144,12 @@ class Completed(Factor):
     restricted: Factor
     alpha: float
 
+    def outside(self, rows: Array) -> Array:
+        """The first d columns of `whiten`: the part of the rows in the null space."""
+        return np.asarray(self.space.reject(self.space.centre(rows)) / self.alpha**0.5)
+
     def whiten(self, rows: Array) -> Array:
-        outside = self.space.reject(self.space.centre(rows)) / self.alpha**0.5
-        return np.concatenate([outside, self.restricted.whiten(rows)], axis=1)
+        return np.concatenate([self.outside(rows), self.restricted.whiten(rows)], axis=1)
 
     def unwhiten(self, columns: Array) -> Array:
         d = len(self.space.scale)

@@ -31,7 +31,9 @@ def _penalised(upper: Array, size: int, problem: Problem) -> tuple[Triangular, A
 def _start(problem: Problem, name: str, upper: Array, factor: Factor, white: Array) -> Solution:
     (n, d), design = problem.rows.shape, upper[:, : problem.size]
     scale = np.hypot.reduce(design, axis=0)
-    solution = Solution.start(problem, name, factor.unwhiten(white), factor, scale)
+    theta = factor.unwhiten(white)
+    theta[scale == 0] = 0.0  # reflections leak rounding into an empty column
+    solution = Solution.start(problem, name, theta, factor, scale)
     gram = Gram(design.T @ design, scale, solution.unit) if d <= 2 * n else None
     sizes = [norms(upper[:, problem.size :]), norms(scale[:, None] * solution.theta)]
     return replace(solution, gram=gram, orthogonal=True, noise=solution.unit * np.array(sizes))
@@ -59,13 +61,15 @@ def _row_space(problem: Problem, upper: Array) -> RowSpace:
     raw, weights = _raw_norms(problem, upper), problem.rows.targets()[1]
     sizes = problem.rows.reduce(partial(_row_sizes, np.where(raw > 0, raw, np.inf)), np.concatenate)
     held = np.ones(n, dtype=bool) if weights is None else weights > 0
+    weight = 1.0 if weights is None else float(weights[held].mean())
     if sizes[held].any():
         even = np.maximum(sizes / np.quantile(sizes[held & (sizes > 0)], 0.4, method="lower"), 1.0)
         excess = (even**2 if weights is None else even**2 * weights)[held]
         if excess.max() > 1e4 * excess.min():
-            upper = problem.triangle(held / even**2)
+            upper, weight = problem.triangle(held / even**2), 1.0
             raw = _raw_norms(problem, upper)
-    return RowSpace.of(upper[lead:, lead:p], upper[:lead, lead:p] / upper[:lead, :1], raw, n)
+    mean = upper[:lead, lead:p] / upper[:lead, :1]
+    return RowSpace.of(upper[lead:, lead:p], mean, raw, n, weight)
 
 
 def _truncated(problem: Problem, upper: Array, space: RowSpace) -> Solution:
