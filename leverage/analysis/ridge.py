@@ -58,7 +58,7 @@ class Exact(Whitened):
             self.unbounded = not self.original.alpha
         white = self._whitened()
         # A row at right angles to the span has no leverage in it, and so no relative error.
-        seen = self.design * white.any(axis=1)[:, None] if self.unbounded else self.design
+        seen = self.design * white.any(1, keepdims=True) if self.unbounded else self.design
         self.white, self.error = white[:, None], solution.leverage_error(seen, white)
         trusted = GAP_TOLERANCE / 4  # room for an estimate that comes out low
         if not solution.orthogonal and not (self.error <= trusted and solution.defect <= 1e-8):

@@ -1,6 +1,5 @@
-"""Solves and eigenvalues from products alone, with SciPy's solvers. A failure always raises."""
+"""Solves and eigenvalues from products alone. A failure always raises."""
 
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -39,7 +38,7 @@ def _wrapped(times: Operator, size: int, positive: bool = False) -> linalg.Linea
             raise NoConvergenceError("a product is not finite")
         if positive and bend <= 0 and vector.any():
             raise NegativeCurvatureError(vector.copy())
-        return np.array(out)  # LOBPCG writes into it
+        return out
 
     return linalg.LinearOperator((size, size), product, dtype=np.float64)
 
@@ -153,44 +152,46 @@ def top(
     floor: float = 0.0,
     tolerance: float = 1e-3,
 ) -> Top:
-    """By LOBPCG from `start`, to this relative residual. Below `floor`, μ matters only roughly."""
-    size, vector = len(start), start
-    positive, failures = _wrapped(h, size, positive=True), []
+    """By LOBPCG from `start`, to this relative residual. Below `floor`, μ matters only roughly.
 
-    def watched(columns: Array) -> Array:
-        try:
-            return np.asarray(positive @ columns)
-        except Exception as error:  # LOBPCG would swallow it
-            failures.append(error)
-            raise
+    SciPy's returns the iterate with the least residual, which can be the start itself.
+    """
+    positive, bent = _wrapped(h, len(start), positive=True), _wrapped(f, len(start))
 
-    for attempt in range(ITERATIONS // 500):
-        by_f, by_h = f(vector), positive @ vector
-        if not by_f.any():
-            return Top(0.0, 0.0, vector)
-        value = float(vector @ by_f / (vector @ by_h))
-        residual = by_f - value * by_h
-        left = relative(residual, max(abs(value), floor) * by_h, precondition)
-        scale = float(np.linalg.norm(residual)) / left if left else 1.0
-        if left <= tolerance and attempt:
-            return Top(value, left, vector)
-        if attempt > 1:  # LOBPCG only stalls on an indefinite H, where this raises
-            solve(h, by_f, precondition, 1e-3)
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the next attempt checks the residual
-                vector = linalg.lobpcg(
-                    _wrapped(f, size),
-                    vector[:, None] / (vector @ by_h) ** 0.5,
-                    B=watched,
-                    M=precondition and _wrapped(precondition, size),
-                    tol=tolerance / 2 * scale / (vector @ by_h) ** 0.5,  # absolute, for vᵀHv = 1
-                    maxiter=500 if attempt else 30,
-                )[1][:, 0]
-        finally:
-            if failures:
-                raise failures[0] from None
-    raise NoConvergenceError(f"LOBPCG stalled at a relative residual of {left:.0e}")
+    def lifted(vector: Array) -> Array:
+        """(v, Hv, Fv) for vᵀHv = 1."""
+        triple = np.array([vector, positive @ vector, bent @ vector])
+        return np.asarray(triple / (np.sqrt(triple[0] @ triple[1]) + 1e-300))
+
+    # The iterate, its last change and a search direction, orthonormal under H.
+    basis, known, fresh = np.empty((3, 3, len(start))), 1, False
+    basis[0] = lifted(start)
+    for step in range(ITERATIONS):
+        vector, by_h, by_f = basis[0]
+        value = float(vector @ by_f)
+        residual, right = by_f - value * by_h, max(abs(value), floor) * by_h
+        if (left := relative(residual, right, None)) <= tolerance:
+            left = relative(residual, right, precondition)
+        if fresh and left <= tolerance:
+            break
+        if fresh := step > 0 and left <= tolerance / 4:  # confirm the products, which were updated
+            basis[0], known = lifted(vector), 1
+            continue
+        search = precondition(residual) if precondition else residual
+        size = np.linalg.norm(search)
+        for _ in range(2):
+            search = search - (basis[:known, 1] @ search) @ basis[:known, 0]
+        if not np.linalg.norm(search) > 1e-12 * size:  # the residual is rounding
+            break
+        basis[known], span = lifted(search), basis[: known + 1]
+        best = np.linalg.eigh(span[:, 0] @ span[:, 2].T)[1][:, -1]
+        if not (moved := np.linalg.norm(best[1:])):
+            break
+        mix = np.array([best, np.append(-moved, best[0] * best[1:] / moved)])
+        basis[:2], known = np.tensordot(mix, span, 1), 2
+    if not left <= tolerance:
+        raise NoConvergenceError(f"LOBPCG stalled at a relative residual of {left:.0e}")
+    return Top(value, left, vector.copy())
 
 
 def below_limit(

@@ -43,6 +43,16 @@ def test_solves_below_the_limit_report_their_true_residuals(rng, preconditioned)
         assert residual <= 4 * krylov.TOLERANCE
 
 
+@given(rngs, st.integers(1, 12), st.integers(2, 8))
+def test_the_top_is_found_from_a_start_with_a_small_residual(rng, size, digits):
+    """Along a stiff direction the quotient is low, and so is the residual for vᵀHv = 1."""
+    stiff = np.geomspace(1, 10.0**digits, size)
+    F, H = (B := rng.normal(size=(size, size))).T @ B, np.diag(stiff)
+    top = krylov.top(F.dot, H.dot, F @ rng.normal(size=size), lambda v: v / stiff)
+    assert top.value == pytest.approx(scipy.linalg.eigh(F, H, eigvals_only=True)[-1], 1e-3)
+    assert top.vector @ H @ top.vector == pytest.approx(1)
+
+
 def test_a_residual_in_a_small_feature_is_not_hidden_by_a_large_one():
     right, residual, units = np.array([3e8, 4.0]), np.array([0.0, 2.0]), np.array([1e16, 1.0])
     assert krylov.relative(residual, right, None) == pytest.approx(2 / 3e8)
