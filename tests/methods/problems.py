@@ -65,6 +65,11 @@ class Case:
         signed = self.w * np.append(-rho * weights, np.ones(self.n - self.m))
         return self.A.T * signed @ (self.A @ theta - self.y) + self.penalty @ theta
 
+    def reach(self, rho, weights):
+        """|H⁻¹AᵀS| |y|: rounding y moves θ by ε times this, however the rows cancel in θ."""
+        signed = self.w * np.append(rho * weights, np.ones(self.n - self.m))
+        return np.abs(np.linalg.solve(self.H, self.A.T * signed)) @ np.abs(self.y)
+
     def assert_close(self, value, expected, gain=1.0, size=None):
         """The error is under 30 · condition · gain · epsilon, relative to `size`."""
         size = np.abs(expected).max() if size is None else size

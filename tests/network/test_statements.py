@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, given, reject, settings
 from hypothesis import strategies as st
 
 import leverage as lv
@@ -16,9 +16,16 @@ def unfinished(model, rows, **options):
     """A split at a reference that is far from stationary."""
     rest = model._rows.divide(rows)[1]
     noise = np.random.default_rng(0).normal(0, 0.3, model._theta.shape)
-    return lv.split(
-        model, rows, retrained=model._moved(model._theta + noise, rest, "shaken"), **options
-    )
+    shaken = model._moved(model._theta + noise, rest, "shaken")
+    try:
+        return lv.split(model, rows, retrained=shaken, **options)
+    except ValueError as error:
+        if "gradient of retrained shows" not in str(error):
+            raise
+    # By chance it fits the few retained rows, as only training without the penalty would.
+    pull = model.alpha * np.linalg.norm(shaken._theta)
+    assert np.linalg.norm(Oracle(model, rest.ids, shaken._theta).gradient) < 2e-3 * pull
+    reject()
 
 
 @given(networks(), st.booleans())
@@ -59,8 +66,12 @@ def test_statement_24_products_equal_finite_differences(case):
     rows = Batches(model, model._rows)
     here, up, down = (Linearised(rows, model._theta + t * step) for t in (0, h, -h))
     slope = (up.gradient() - down.gradient()) / (2 * h)
-    assert ratio(here.push(step), (up.outputs - down.outputs) / (2 * h), EPS / h) < THRESHOLD
-    assert ratio(here.curvature(hessian=True)(step), slope, EPS / h) < THRESHOLD
+    for ours, difference, value in (
+        (here.push(step), (up.outputs - down.outputs) / (2 * h), here.outputs),
+        (here.curvature(hessian=True)(step), slope, here.gradient()),
+    ):  # a difference quotient has the rounding of the two values, over h
+        unit = EPS / h * max(1, np.linalg.norm(value) / np.linalg.norm(difference))
+        assert ratio(ours, difference, unit) < THRESHOLD
 
 
 @given(networks(activations=("tanh",), steps=(2000,)), st.booleans(), st.floats(0.05, 0.9))
