@@ -258,6 +258,12 @@ class Partitioned(Rows):
     def reduce(self, function: Callable[[Rows], T], combine: Callable[[list[T]], T]) -> T:
         return self.store.run(self._jobs(), function, combine)
 
+    def pilot(self, function: Callable[[Rows], T]) -> T | None:
+        jobs = list(self._jobs().items())
+        if len(jobs) < FAN:
+            return None
+        return self.store.run(dict([jobs[len(jobs) // 2]]), partial(_listed, function), _chained)[0]
+
     def each(self, function: Callable[[Rows], T]) -> list[T]:
         return self.reduce(partial(_listed, function), _chained)
 

@@ -159,6 +159,9 @@ class Rows:
         """Combine the function's values on each partition, in order. Rows in memory are one."""
         return function(self)
 
+    def pilot(self, function: Callable[["Rows"], T]) -> T | None:
+        return None
+
     def each(self, function: Callable[["Rows"], T]) -> list[T]:
         """The function's value on each partition that holds some of these rows."""
         return [function(self)]

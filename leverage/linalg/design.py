@@ -62,6 +62,9 @@ class RowSource(Protocol):
     def reduce(self, function: Callable[[Any], T], combine: Callable[[list[T]], T]) -> T:
         """Combine the function's values on each partition, in order."""
 
+    def pilot(self, function: Callable[[Any], T]) -> T | None:
+        """The function's value on one partition; None unless that costs far less than a pass."""
+
     def blocks(self, rows: int) -> Iterator[Block]:
         """All rows in order, at most this many at a time."""
 

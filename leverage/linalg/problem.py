@@ -69,6 +69,10 @@ class Problem:
             return function(self)
         return self.rows.reduce(partial(_on_part, function, self.alpha, self.frame), combine)
 
+    def pilot(self, function: Callable[["Problem"], T]) -> T | None:
+        """The function's value on one partition of many, or None."""
+        return self.rows.pilot(partial(_on_part, function, self.alpha, self.frame))
+
     def _raw(self, rows: int) -> Iterator[Block]:
         if not self.rows.sparse:
             return self.rows.blocks(rows)

@@ -142,11 +142,15 @@ class Solution:
         Given the tail of this θ it works in extra precision. Without a tail, a huge row would turn
         the rounding of θ into a gradient that drowns the rest.
         """
-        problem, gain = self.problem, 1.0 if tail is None else compensated.GAIN
         if tail is None:
-            descent, residual = problem.descent(self.theta)
-        else:
-            descent, residual = problem.precise_descent(self.theta, tail)
+            return self.stepped(*self.problem.descent(self.theta), tail)
+        return self.stepped(*self.problem.precise_descent(self.theta, tail), tail)
+
+    def stepped(
+        self, descent: Array, residual: Array, tail: Array | None
+    ) -> tuple["Solution", Array]:
+        """`corrected`, given what its pass finds."""
+        problem, gain = self.problem, 1.0 if tail is None else compensated.GAIN
         step = self.factor.solve(descent)
         size, moved = (norms(self.scale[:, None] * a) for a in (self.theta, step))
         # Row errors average out, by less than √n where a few rows carry a direction.

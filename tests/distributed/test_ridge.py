@@ -16,6 +16,7 @@ import leverage as lv
 from leverage.data import partitioned
 from leverage.linalg import arrays
 from tests.ridge.measures import coef_excess, standard
+from tests.ridge.oracles import relative
 from tests.ridge.problems import around, hard_cases
 
 
@@ -61,7 +62,7 @@ def read(folder, k):
     return np.load(Path(folder, f"{k}.npy"))
 
 
-@given(hard_cases(), st.integers(1, 4), st.sampled_from(["auto", "auto", "downdate", "qr", "svd"]))
+@given(hard_cases(), st.integers(1, 12), st.sampled_from(["auto", "auto", "downdate", "qr", "svd"]))
 def test_the_standard_holds(case, parts, solver):
     model = fitted(case, (len(case.X) // parts + 1, -1), solver)
     split = lv.split(model, case.rows, solver=solver)
@@ -96,10 +97,19 @@ def test_unknown_sizes_sparse_blocks_and_a_tall_model_that_ends_wide():
     assert coef_excess(lv.ridge(blocks, case.y).forget(case.rows), case.retrained) <= 1
 
 
-def test_a_fit_reads_twice_and_a_deletion_only_its_own_partitions(tmp_path):
+@pytest.mark.parametrize(("shift", "passes"), [(0.0, 1), (100.0, 2)])
+def test_a_fit_reads_once_if_one_partition_is_typical(tmp_path, shift, passes):
+    folder = Folder(tmp_path, rows=100)
+    folder.y[600:700] += shift * (folder.case.X[600:700, :1] - 5)
+    model = lv.ridge(folder.X, folder.y)
+    assert len(folder.reads()) == passes * 12 + 4
+    assert relative(model.coef.T, folder.case.original.coef) <= model.error <= 1e-13
+
+
+def test_a_deletion_reads_only_its_own_partitions(tmp_path):
     folder = Folder(tmp_path)
     model = lv.ridge(folder.X, folder.y)
-    assert len(folder.reads()) == 2 * 12 + 3
+    folder.reads()
     split = lv.split(model, [21, 25, 200])
     assert split.sweep(split.rho_max * np.array([0.1, 0.5])).stable.all()
     assert folder.reads() == [1, 10]
