@@ -4,7 +4,7 @@ import numpy as np
 
 from leverage.analysis.curvature import DENSE, Curvature, explained, flat
 from leverage.analysis.evidence import Evidence
-from leverage.analysis.local import Local, Points, Push
+from leverage.analysis.local import Local, Points, Push, without
 from leverage.data.rows import Rows
 from leverage.linalg import krylov
 from leverage.linalg.arrays import Array, check_size, gaussian
@@ -54,8 +54,8 @@ class Approximate(Local):
         return Points((theta - self.retrained._theta)[None], np.inf, np.array([residual]))
 
     def check_push(self, push: Push) -> None:
-        inert, away = self.original._inert, self.original._theta - self.retrained._theta
-        if push.fixed is not None and inert and away[-inert:].any():
+        inert = self.original._inert
+        if push.fixed is not None and inert and self.away[-inert:].any():
             raise ValueError(
                 "lv.Projected keeps part of the original model, so its forecast needs a retrained "
                 "model with the same batch-norm statistics. Use split.run, or retrain with those "
@@ -80,8 +80,7 @@ class Approximate(Local):
             # The trace of what is left has a small variance, so a few random probes give it.
             rest, rng = 0.0, np.random.default_rng(0)
             for _ in range(16):
-                probe = rng.choice([-1.0, 1.0], size)
-                probe -= spectrum.basis @ (probe @ spectrum.basis)
+                probe = without(spectrum.basis, rng.choice([-1.0, 1.0], size))
                 rest += probe @ times(probe) / 16
             needed = spectrum.leading(energy, spectrum.values.sum() + rest)
             if needed <= count or count == size - 1:

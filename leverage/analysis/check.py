@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from leverage.analysis.curvature import explained, flat
-from leverage.analysis.forecast import projector, weights_at
+from leverage.analysis.forecast import projector, slopes_at, weights_at
 from leverage.analysis.gap import Gap
 from leverage.analysis.local import Local, rms
 from leverage.analysis.run import Run
@@ -35,9 +35,8 @@ def _objective(
         forget, retain = (
             Linearised(rows, origin + step) for rows in (local.forget_rows, local.retain_rows)
         )
-        weight, slope = weights_at(local, method, forget.losses), None
-        if isinstance(method, Reweighting) and not (method.frozen or method._constant):
-            slope = method.slope(forget.losses, local.known)
+        losses = forget.losses
+        weight, slope = weights_at(local, method, losses), slopes_at(local, method, losses)
         h, f = retain.curvature(hessian=True), forget.curvature(weight, slope, hessian=True)
         times = flat(lambda v: h(v) + model._penalise(v) - rho * f(v), origin.shape)
         times = krylov.confined(times, free, model.n)
@@ -48,8 +47,7 @@ def _objective(
             lambda v: krylov.solve(times, v.ravel(), precondition, tolerance).reshape(v.shape),
         )
 
-    away = model._theta - origin
-    return expand, away - free(away)
+    return expand, local.away - free(local.away)
 
 
 def _correlation(a: Array, b: Array) -> float:

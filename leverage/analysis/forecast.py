@@ -1,12 +1,13 @@
 """From a method to its steps: the one place that knows every kind of method."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from leverage.analysis.branch import branch
-from leverage.analysis.local import Local, Points, Push
+from leverage.analysis.local import Local, Points, Push, without
 from leverage.analysis.ridge import Exact
 from leverage.data import checks
 from leverage.linalg.arrays import Array
@@ -38,12 +39,18 @@ def weights_at(local: Local, method: Method, losses: Array) -> Array:
     return method._weights(local.losses() if method.frozen else losses, local.known)
 
 
+def slopes_at(local: Local, method: Method, losses: Array) -> Array | None:
+    """The derivatives of those weights; None where they do not depend on the losses."""
+    if not isinstance(method, Reweighting) or method.frozen or method._constant:
+        return None
+    return method.slope(losses, local.known)
+
+
 def projector(local: Local, method: Method) -> Callable[[Array], Array]:
     """The projection of a change of θ onto the directions in which the method may move."""
     if not isinstance(method, Projected):
         return np.asarray
-    fixed = local.busiest(method.energy)
-    return lambda v: v - (fixed @ (fixed.T @ v.reshape(len(fixed), -1))).reshape(v.shape)
+    return partial(without, local.busiest(method.energy))
 
 
 def push_of(local: Local, method: Reweighting | Projected) -> Push:
@@ -53,8 +60,7 @@ def push_of(local: Local, method: Reweighting | Projected) -> Push:
     if isinstance(method, GradDiff) and method.weights is None:
         return Push()
     losses = local.losses()
-    slope = None if method.frozen or method._constant else method.slope(losses, local.known)
-    return Push(method._weights(losses, local.known), slope)
+    return Push(weights_at(local, method, losses), slopes_at(local, method, losses))
 
 
 def forecast(local: Local, method: Method, rhos: Array) -> Points:

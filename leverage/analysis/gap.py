@@ -28,6 +28,12 @@ class Gap:
         exact: False for a local approximation, and for frozen weights.
         rho_max: The stability limit of this method. None where the exact stationary point was
             followed and its branch goes on past this rho.
+
+    >>> import leverage as lv
+    >>> split = lv.split(lv.ridge([[1.0], [1.0]], [0.0, 1.0], alpha=0, intercept=False), [1])
+    >>> gap = split.gap(lv.GradDiff(0.5))
+    >>> gap.forget, gap.on([[2.0]]), round(gap.bound_retain, 6)
+    (array([-1.]), array([-2.]), 1.0)
     """
 
     method: Method

@@ -26,6 +26,11 @@ def rms(values: Array, axis: int | tuple[int, ...] | None = None) -> Array:
     return np.asarray(np.sqrt(np.square(values).mean(axis=axis)))
 
 
+def without(fixed: Array, step: Array) -> Array:
+    """A change of θ, less its part along the orthonormal columns `fixed`."""
+    return np.asarray(step - (fixed @ (fixed.T @ step.reshape(len(fixed), -1))).reshape(step.shape))
+
+
 class Push(NamedTuple):
     """How a method pushes on the forget rows; the default is GradDiff."""
 
@@ -156,6 +161,11 @@ class Local(ABC):
     def losses(self, gaps: Array | float = 0.0) -> Array:
         """The losses of the forget rows when their outputs move by `gaps`."""
         return self.original._loss.value(self.outputs + gaps, self.targets)
+
+    @property
+    def away(self) -> Array:
+        """The original parameters minus the retrained ones."""
+        return np.asarray(self.original._theta - self.retrained._theta)
 
     @cached_property
     def delta(self) -> Array:

@@ -1,7 +1,7 @@
 """The local approximation of a large model, from products alone: J and K are never stored."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from leverage.analysis.approximate import Approximate
 from leverage.analysis.curvature import explained, flat
 from leverage.analysis.evidence import Estimate
-from leverage.analysis.local import Points, Push
+from leverage.analysis.local import Points, Push, without
 from leverage.linalg import krylov
 from leverage.linalg.arrays import Array
 
@@ -25,18 +25,10 @@ class MatrixFree(Approximate):
         f = flat(self.at_forget.curvature(weight, push.slope), shape)
         constant, slope = -self.leftover.ravel(), self.at_forget.gradient(weight).ravel()
         start, offset = self._start(weight), np.zeros(len(slope))
-        if (fixed := push.fixed) is not None:
-
-            def free(vector: Array) -> Array:
-                return np.asarray(vector - fixed @ (vector @ fixed))
-
-            away = (self.original._theta - self.retrained._theta).ravel()
-            offset = away - free(away)
-            constant, slope, start = (
-                free(constant - h(offset)),
-                free(slope + f(offset)),
-                free(start),
-            )
+        if push.fixed is not None:
+            free = partial(without, push.fixed)
+            offset, start = (self.away - free(self.away)).ravel(), free(start)
+            constant, slope = free(constant - h(offset)), free(slope + f(offset))
             h, f = krylov.confined(h, free, self.h.n), krylov.confined(f, free, 0.0)
             precondition = precondition and krylov.confined(precondition, free, 1 / self.h.n)
         with explained(self.original):

@@ -23,6 +23,12 @@ class Modes(Tabular):
         coefficients: cᵢ = uᵢᵀe⁻, with a column for each output if there are several.
         share: cᵢ² / ‖e⁻‖², which sums to 1.
         amplification: gᵢ = 1 / (1 − rho λᵢ / n); infinite for a mode that is unstable at this rho.
+
+    >>> import leverage as lv
+    >>> split = lv.split(lv.ridge([[1.0], [1.0]], [0.0, 1.0], alpha=0, intercept=False), [1])
+    >>> modes = split.modes(0.75)
+    >>> modes.eigenvalues, modes.amplification
+    (array([2.]), array([4.]))
     """
 
     rho: float

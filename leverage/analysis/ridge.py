@@ -6,13 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from leverage.analysis.local import Points, Push
+from leverage.analysis.retained import Retained
 from leverage.analysis.whitened import Directions, Whitened
 from leverage.data.rows import Rows
 from leverage.errors import PrecisionError, UnstableError
 from leverage.linalg import outside, solvers
-from leverage.linalg.arrays import EPS, Array, check_size, norms
+from leverage.linalg.arrays import EPS, Array, check_size
 from leverage.linalg.factors import Woodbury, cholesky, thin
-from leverage.linalg.gram import Gram
 from leverage.linalg.solution import MAX_DEFECT, TOLERANCE, Solution
 from leverage.linalg.spectrum import Spectrum, largest, squared_norm
 from leverage.linalg.subspace import Completed
@@ -43,6 +43,7 @@ class Exact(Whitened):
         self.retrained = model._holding(solution, gone)
         self.reference = model._qualified(self.reference)
         self.outputs, self.residual_error = solution.residual(self.forget, GAP_TOLERANCE)
+        self._norms = Retained(model._at_hand, solution, self.design, GAP_TOLERANCE)
         self.targets = np.zeros_like(self.outputs)
         self.drift = np.zeros((self.white.shape[2], model._width))
 
@@ -170,7 +171,7 @@ class Exact(Whitened):
         if square is None or not lost <= GAP_TOLERANCE * square:
             columns = self.factor.unwhiten(self._thin_roots(weights))
             square = largest(self.retain_gram(columns))
-        return float(square**0.5 + 30 * EPS * np.hypot.reduce(self._plain_scale * norms(columns.T)))
+        return float(square**0.5 + 30 * self._norms.rounding(columns))
 
     def theta(self, step: Array) -> Array:
         return super().theta(self.frame.unshifted(step))
@@ -207,47 +208,11 @@ class Exact(Whitened):
     def retain_images(self, columns: Array) -> Iterator[Array]:
         return self.solution.problem.images(columns)
 
-    @cached_property
-    def _gram(self) -> Gram | None:
-        """The retained rows' Gram matrix without sample weights (statements 16 and 18)."""
-        before = self.original._at_hand
-        if self.rest.weighted and before.problem.frame is self.frame and before.plain_gram:
-            return before.plain_gram.without(self.design)
-        return self.solution.plain_gram
-
-    @cached_property
-    def _plain_scale(self) -> Array:
-        """The column norms without sample weights, which set the rounding of an RMS gap."""
-        if not self.rest.weighted:
-            return self.solution.scale
-        if self._gram is not None:
-            return self._gram.scale
-        squares = sum((block.x**2).sum(axis=0) for block in self.solution.problem.blocks())
-        return np.asarray(np.append(np.full(self.frame.lead, len(self.rest)), squares) ** 0.5)
-
-    def _stored(self, columns: Array, groups: int) -> Array | None:
-        """Gram @ columns, unless the summed squares of a group of columns would lose digits."""
-        if self._gram is None:
-            return None
-        product = self._gram.times(columns)
-        squares = np.einsum("ij,ij->j", columns, product)
-        lost = self._gram.rounding * norms(self._gram.scale[:, None] * columns) ** 2
-        spare = (GAP_TOLERANCE * squares - lost).reshape(groups, -1).sum(axis=1)
-        return product if (spare >= 0).all() else None
-
     def retain_gram(self, columns: Array) -> Array:
-        if (product := self._stored(columns, 1)) is None:
-            return self.solution.problem.squares(columns, pairs=True)
-        return np.asarray(columns.T @ product)
+        return self._norms.gram(columns)
 
     def rms_retain(self, steps: Array) -> Array:
-        k, p, c = steps.shape
-        columns = steps.swapaxes(0, 1).reshape(p, k * c)
-        if (product := self._stored(columns, k)) is None:
-            squares = self.solution.problem.squares(columns)
-        else:
-            squares = np.einsum("ij,ij->j", columns, product)
-        return np.asarray(np.sqrt(squares.reshape(k, c).mean(axis=1) / len(self.rest)))
+        return self._norms.rms(steps)
 
     def unshifted(self, rows: Array, sign: float = 1.0) -> Array:
         """Design rows as the caller has them; with a sign of −1, the way back."""

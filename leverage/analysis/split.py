@@ -249,7 +249,11 @@ def split(
     curvature: str = "ggn",
     damping: float = 0.0,
 ) -> Split:
-    """Divide a model's rows into those to forget and those to retain.
+    """Divide a model's n rows into m to forget and the rest to retain.
+
+    The split holds the retrained model and K_af = J_a H_r⁻¹ J_fᵀ, where H_r is the curvature of
+    the retained objective R. From these it finds where a minimiser of R − rho F ends, as gaps of
+    shape (m,) and (n − m,), with a last axis if there are several outputs.
 
     Args:
         model: The original model.

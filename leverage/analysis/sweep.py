@@ -24,6 +24,12 @@ class Sweep(Tabular):
         bound_forget, bound_retain: As in `Gap`; NaN where none is proved.
         rho_max: The method's limit; None if its branch goes on past every rho.
         reference: Where the retrained model came from.
+
+    >>> import leverage as lv
+    >>> split = lv.split(lv.ridge([[1.0], [1.0]], [0.0, 1.0], alpha=0, intercept=False), [1])
+    >>> sweep = split.sweep([0.5, 2.0])
+    >>> sweep.stable, sweep.forget_loss
+    (array([ True, False]), array([ 2., nan]))
     """
 
     method: Method

@@ -111,7 +111,7 @@ class Whitened(Local):
 
     def _confined(self, fixed: Array) -> tuple[Array, Array, Array, Array]:
         """Go to the best point that has the original values along `fixed`; remove those axes."""
-        away = (self.original._theta - self.retrained._theta).reshape(len(fixed), -1)
+        away = self.away.reshape(len(fixed), -1)
         normals, upper = np.linalg.qr(self.factor.whiten(self.constraints(fixed)).T)
         offset = normals @ np.linalg.solve(upper.T, fixed.T @ away)
         moved = (self.flat @ offset).reshape(self.delta.shape)

@@ -14,6 +14,9 @@ from leverage.methods.reweighting import ForgetRows, Reweighting
 class NPO(Reweighting):
     """Negative preference optimisation (Zhang et al. 2024): w = 2σ(−beta (ℓ − ℓ_original)).
 
+    Attributes:
+        beta: How fast a row's weight fades as its loss rises. Near 0 this is `GradDiff`.
+
     >>> import leverage as lv
     >>> split = lv.split(lv.ridge([[1.0], [1.0]], [0.0, 1.0], alpha=0, intercept=False), [1])
     >>> gap = split.gap(lv.NPO(rho=0.5, beta=0.1))
@@ -38,6 +41,10 @@ class NPO(Reweighting):
 @dataclass(frozen=True, repr=False)
 class SimNPO(Reweighting):
     """NPO without a reference (Fan et al. 2024): w = (2/T) σ(−beta (ℓ/T − gamma)), T tokens.
+
+    Attributes:
+        beta: How fast a row's weight fades as its loss for each token rises.
+        gamma: The loss for each token at which the weight is 1 / T.
 
     >>> import leverage as lv
     >>> split = lv.split(lv.ridge([[1.0], [1.0]], [0.0, 3.0], alpha=0, intercept=False), [1])

@@ -62,15 +62,15 @@ class Sigmoid(Loss):
         sign = 1 - 2 * targets
         return np.asarray(sign * scipy.special.expit(sign * outputs))
 
+    def _variance(self, outputs: Array) -> Array:
+        return np.asarray(scipy.special.expit(outputs) * scipy.special.expit(-outputs))
+
     def curvature(self, outputs: Array) -> Callable[[Array], Array]:
-        variance = scipy.special.expit(outputs) * scipy.special.expit(-outputs)
+        variance = self._variance(outputs)
         return lambda v: variance * v
 
     def root(self, outputs: Array, columns: Array) -> Array:
-        return np.asarray(
-            np.sqrt(scipy.special.expit(outputs) * scipy.special.expit(-outputs))[..., None]
-            * columns
-        )
+        return np.asarray(np.sqrt(self._variance(outputs))[..., None] * columns)
 
 
 class Softmax(Loss):
