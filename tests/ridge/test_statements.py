@@ -49,10 +49,20 @@ class Setting:
         return fit.leverage(self.case.X, self.F)
 
     @cached_property
-    def unit(self):
-        """Of e⁻ and K."""
+    def self_unit(self):
+        """Of e⁻ and K_ff."""
         errors = (allowed(self.exact, measure) for measure in (self.residual, self.leverage))
         return max(*errors, GAP_TOLERANCE) / THRESHOLD
+
+    @cached_property
+    def unit(self):
+        """Of A H⁻¹Fᵀ for any rows A, which the rounding of A moves by up to ε |A| |H⁻¹Fᵀ|.
+
+        Refits miss that term by luck where so few rows remain that all their orders are alike.
+        """
+        steps = rounded(self.exact._solve(self.exact._centred(self.F).transpose()))
+        moved = EPS * norm(np.abs(self.case.X) @ np.abs(steps)) / norm(self.leverage(self.exact))
+        return max(self.self_unit, moved)
 
     def rho(self, share, weights=None):
         limit = self.exact.rho_max(self.F, self.w if weights is None else weights)
@@ -123,7 +133,8 @@ def test_statement_3_self_leverage_is_positive_semidefinite(solver, case):
     assert np.array_equal(K, K.T)
     assert values[0] >= -THRESHOLD * EPS * values[-1]
     assert abs(s.split.lambda_max - values[-1]) <= THRESHOLD * EPS * values[-1]
-    for ours, rows in ((K, case.rows), (s.split.K_rf, case.kept), (s.split.K(case.X), ...)):
+    assert norm(K - exact[case.rows]) <= THRESHOLD * s.self_unit * norm(exact)
+    for ours, rows in ((s.split.K_rf, case.kept), (s.split.K(case.X), ...)):
         assert norm(ours - exact[rows]) <= THRESHOLD * s.unit * norm(exact)
 
 
@@ -164,7 +175,7 @@ def test_statement_6_woodbury(solver, case):
     identity = eye(len(s.F))
     inverse = (identity - case.original._leverage(s.F, s.F)).inv()
     error = norm(s.split.K_ff / s.n - rounded(inverse - identity))
-    assert error <= THRESHOLD * s.unit * norm(s.leverage(s.exact))
+    assert error <= THRESHOLD * s.self_unit * norm(s.leverage(s.exact))
 
 
 @given(settings_of(plain), shares)
