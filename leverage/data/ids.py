@@ -8,7 +8,7 @@ import numpy as np
 
 from leverage.data import checks
 from leverage.data.checks import shown as shown
-from leverage.linalg.arrays import Array
+from leverage.linalg.arrays import Array, distinct
 
 
 def find(haystack: Array, needles: Array) -> tuple[Array, Array]:
@@ -122,11 +122,11 @@ class Ids:
             keys = [key if isinstance(key, tuple) else (key,) for key in labels]
             sizes = sorted(set(map(len, keys)))
             found = [self._under([key for key in keys if len(key) == size]) for size in sizes]
-            return np.unique(np.concatenate([np.empty(0, dtype=np.intp), *found]))
+            return distinct(np.concatenate([np.empty(0, dtype=np.intp), *found]))
         slots = self.labels.get_indexer_for(labels)
         if (slots < 0).any():
             raise _unknown(next(key for key in labels if self.labels.get_indexer_for([key])[0] < 0))
-        return np.unique(slots)
+        return distinct(slots)
 
     def _under(self, keys: list[tuple[Any, ...]]) -> Array:
         """The slots under keys of one length in a MultiIndex; they may name its first levels."""
@@ -154,7 +154,7 @@ class Ids:
             fractional = values != np.floor(values)
             if fractional.any():
                 raise ValueError(f"rows holds {shown(values[fractional][0])}, not a whole number.")
-        values = np.unique(values) if len(values) > 1 else values
+        values = distinct(values) if len(values) > 1 else values
         for value in (*values[:1], *values[-1:]):
             if not 0 <= value < self.length:
                 raise ValueError(

@@ -87,7 +87,7 @@ def _work(function: Callable[[Rows], T], job: Job, x: Any, y: Any, w: Any) -> tu
             "since the fit, or differ each time they are computed. Restore them, or fit on "
             "persisted arrays. Erase a row only after it is forgotten."
         )
-    new = np.setdiff1d(rows.slots, job.fetched) if job.record else job.marked[:0]
+    new = np.setdiff1d(rows.slots, job.fetched, True) if job.record else job.marked[:0]
     return function(rows), [Note(job.first, checksum, new, terms[new])]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from leverage.data import checks
 from leverage.data.fingerprints import seal
-from leverage.data.ids import Ids, shown
+from leverage.data.ids import Ids, find, shown
 from leverage.data.partitioned import Partitioned
 from leverage.data.rows import Rows
 from leverage.data.stores import Store, store
@@ -73,15 +73,16 @@ def _mismatch(rows: Rows, rank: int) -> ValueError:
 def supplied(gone: Rows, given: Rows) -> Rows:
     """The rows `gone`, found among those that the caller brought, in any order."""
     wanted, brought = seals(gone), seals(given)
-    if not (found := np.isin(wanted, brought, kind="sort")).all():
+    order = np.argsort(brought)
+    where, found = find(brought[order], wanted)
+    if not found.all():
         raise _mismatch(gone, int(found.argmin()))
-    if not (named := np.isin(brought, wanted, kind="sort")).all():
+    if not (named := find(np.sort(wanted), brought)[1]).all():
         raise ValueError(
             f"X holds a row at position {named.argmin()} that is not among the rows to forget. "
             "Pass only those."
         )
-    order = np.argsort(brought)
-    slots = order[np.searchsorted(brought[order], wanted)]
+    slots = order[where]
     y, w = given.store.targets(slots)
     w = (np.ones(len(y)) if w is None else w) if gone.weighted else None
     return Rows.all_of(store(given.store.inputs(slots), y, w, gone.store.ids.only(gone.slots)))

@@ -8,7 +8,7 @@ import numpy as np
 from leverage.data.fingerprints import fingerprints
 from leverage.data.ids import Ids, shown
 from leverage.linalg import sparse
-from leverage.linalg.arrays import Array
+from leverage.linalg.arrays import Array, distinct
 from leverage.linalg.problem import Block
 
 
@@ -87,7 +87,7 @@ class SparseStore(Store):
     def sample(self, slots: Array) -> Block:
         x: sparse.Sparse
         x, y, _ = self.compressed(slots)
-        out, used = np.zeros(x.shape, order="F"), np.unique(x.indices)
+        out, used = np.zeros(x.shape, order="F"), distinct(x.indices)
         out[:, used] = np.sort(x[:, used].toarray(), axis=0)
         return Block(out, np.sort(y, axis=0), None)
 

@@ -24,6 +24,12 @@ def norms(a: Array) -> Array:
     return np.asarray(np.sqrt(np.einsum("i...,i...->...", a, a)))
 
 
+def distinct(values: Array) -> Array:
+    """`np.unique` of a vector, by sorting; its own hashing is many times slower for long ones."""
+    ordered = np.sort(values)
+    return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
+
+
 def frozen(a: Array) -> Array:
     """Mark an array that we own as read-only, so that results can share it."""
     a.flags.writeable = False
