@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from leverage.linalg import sparse
-from leverage.linalg.arrays import Array
+from leverage.linalg.arrays import Array, norms
 
 GAIN = 2.0**-34
 """What the slices take off the rounding error, with room for the largest blocks."""
@@ -54,6 +54,30 @@ def _cut(a: Array, exponents: Array, bits: int, columns: Array | slice = ALL) ->
         a = np.subtract(a, top, out=a if slices else None)
         slices.append(top)
     return [*slices, a]
+
+
+def _top(a: Array, sizes: Array, columns: Array | slice = ALL) -> Array:
+    """`a` on a grid that lies 25 bits below each column's size."""
+    big = np.ldexp(1.5, np.frexp(sizes)[1] + 27)[columns]
+    top = a + big
+    top -= big
+    return np.asarray(top)
+
+
+def long_sums(x: Any, columns: Array) -> tuple[Array, Array, Array]:
+    """xᵀ @ columns as an exact and a small part, from one cut.
+
+    The third value holds the squared norms of columns whose plain sums would round as much.
+    """
+    if sparse.is_sparse(x):
+        squares = np.bincount(x.indices, x.data**2, x.shape[1])
+        data = _top(x.data, np.sqrt(squares), x.indices)
+        top, rest = sparse.like(x, data), sparse.like(x, x.data - data)
+    else:
+        top = _top(x, np.sqrt(squares := np.einsum("ij,ij->j", x, x)))
+        rest = x - top
+    high, turned, gain = _top(columns, norms(columns)), top.T, 2.0**-48 * len(columns)
+    return turned @ high, turned @ (columns - high) + rest.T @ columns, squares * gain
 
 
 class Sliced:

@@ -23,6 +23,11 @@ def _on_part(function: Callable[["Problem"], T], alpha: float, frame: Frame, row
     return function(Problem(rows, alpha, frame))
 
 
+def _runs(rows: int) -> int:
+    """The rows in a block, in whole runs if there is one."""
+    return rows - rows % RUN or rows
+
+
 def _summed(parts: list[Any]) -> Any:
     return tuple(map(sum, zip(*parts, strict=True)))
 
@@ -82,8 +87,7 @@ class Problem:
     def blocks(self, entries: int = 2 * CACHED, least: int = 8) -> Iterator[Block]:
         """Centred blocks, sparse if the rows are, and so small that their copies are small too."""
         n, d = self.rows.shape
-        rows = max(min(entries // d, n // 32), CACHED // 2 // d, least)
-        raw = self._raw(rows - rows % RUN or rows)
+        raw = self._raw(_runs(max(min(entries // d, n // 32), CACHED // 2 // d, least)))
         # Unlike a loop, this lets go of each raw block as soon as it is centred.
         return map(self._centred, raw)
 
@@ -157,6 +161,34 @@ class Problem:
             out += self.frame.transposed_times(block.x, weighted)
             squares = squares + np.einsum("ij,ij->j", weighted, residual)
         return out, squares
+
+    def long_descent(self, theta: Array) -> tuple[Array, Array, Array]:
+        """`descent` near the minimum, with plain residuals but about 20 extra bits in the sums.
+
+        The third value is the rounding of each sum, over ε.
+        """
+        high, low, rest = self.reduce(lambda part: part._long(theta), _precisely_summed)
+        sizes, residual = np.split(np.sqrt(rest.sum(axis=0)), [self.size])
+        out, lost = (high - self.penalty[:, None] * theta) + low, np.outer(sizes, residual)
+        if (shift := self.frame.x_shift) is not None:  # centring the rows would round them
+            out[1:] -= np.outer(shift, out[0])
+            lost[1:] += np.outer(np.abs(shift), lost[0] + np.abs(out[0]))
+        return out, residual, lost
+
+    def _long(self, theta: Array) -> tuple[Array, Array, Array]:
+        frame, high, low, rest = self.frame, np.zeros(()), np.zeros(()), np.zeros(())
+        for block in self._raw(_runs(CACHED // 2 // self.size + 8)):
+            centred = self._centred(block)
+            residual = centred.y - frame.times(centred.x, theta)
+            pulled = block.weighted(residual)
+            parts = (np.ones((len(pulled), frame.lead)), block.x)
+            sums = (compensated.long_sums(x, pulled) for x in parts)
+            exact, small, sizes = map(np.concatenate, zip(*sums, strict=True))
+            high, error = compensated.two_sum(high, exact)
+            sizes *= 1.0 if block.w is None else block.w.max()
+            squares = np.einsum("ij,ij->j", pulled, residual)
+            low, rest = low + (error + small), rest + np.append(sizes, squares)
+        return high, low, rest[None]
 
     def precise_residual(
         self, block: Block, theta: Array, tail: Array | None = None

@@ -147,9 +147,9 @@ class Solution:
         return self.stepped(*self.problem.precise_descent(self.theta, tail), tail)
 
     def stepped(
-        self, descent: Array, residual: Array, tail: Array | None
+        self, descent: Array, residual: Array, tail: Array | None, summed: Array | None = None
     ) -> tuple["Solution", Array]:
-        """`corrected`, given what its pass finds."""
+        """`corrected`, given what its pass finds. Its sums round like a residual of `summed`."""
         problem, gain = self.problem, 1.0 if tail is None else compensated.GAIN
         step = self.factor.solve(descent)
         size, moved = (norms(self.scale[:, None] * a) for a in (self.theta, step))
@@ -157,7 +157,7 @@ class Solution:
         target = EPS * (gain * size + residual) / problem.rows.shape[0] ** 0.25
         if self.orthogonal:
             target, moved = target + self.unit * moved, np.abs((step * descent).sum(axis=0)) ** 0.5
-        noise = [EPS * gain * residual + self.unit * moved, target]
+        noise = [EPS * (gain * residual if summed is None else summed) + self.unit * moved, target]
         if self.space is not None and tail is not None:
             dual = problem.outputs(self.factor.unwhiten(self._white_coef(self.theta)))
             weights = problem.rows.targets()[1]
@@ -171,10 +171,10 @@ class Solution:
         theta, tail = compensated.two_sum(self.theta, step if tail is None else step + tail)
         return replace(self, theta=theta, noise=np.array(noise)), tail
 
-    def refined(self, goal: float = TOLERANCE) -> "Solution":
+    def refined(self, goal: float = TOLERANCE, plain: bool = True) -> "Solution":
         """Correct θ from the rows: one plain pass, then passes in extra precision if it helps."""
         solution, previous, tail = self, np.inf, np.zeros_like(self.theta)
-        for index in range(self.orthogonal, 12):  # a plain pass cannot improve on QR
+        for index in range(self.orthogonal or not plain, 12):  # a plain pass cannot improve on QR
             solution, tail = solution.corrected(tail if index else None)
             if solution.error <= goal or not solution.error < previous / 2:
                 break

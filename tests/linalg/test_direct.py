@@ -182,6 +182,29 @@ def test_passes_over_blocks_equal_their_formulas(passes):
         close(upper.T @ upper, both.T * mass @ both)
 
 
+def test_long_sums_have_the_rounding_that_they_report(passes):
+    """At θ = 0 the residuals are exact and only their sums round."""
+    problem, A, y, w = passes
+    theta = np.zeros((problem.size, 2))
+    pulled = rational(w[:, None] * rounded(y))
+    truth = rounded(A.transpose() * pulled)
+    descent, residual, lost = problem.long_descent(theta)
+    close(residual, np.sqrt(w @ rounded(y) ** 2))
+    assert (np.abs(descent - truth) <= 2 * EPS * (lost + np.abs(truth))).all()
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_long_sums_keep_what_cancels(form):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 4)) * [1e-9, 1, 1e9, 0]
+    r = rng.normal(size=(300, 2)) * [1e-5, 1e5]
+    r -= (basis := np.linalg.qr(x[:, :3])[0]) @ (basis.T @ r)
+    exact, small, squares = compensated.long_sums(form(x), r)
+    lost = EPS * np.outer(np.sqrt(squares), np.linalg.norm(r, axis=0))
+    assert (np.abs(exact + small - rounded(rational(x.T) * rational(r))) <= lost).all()
+    assert (squares <= 1e-11 * (x**2).sum(axis=0)).all()
+
+
 def test_precise_passes_show_what_is_left_at_the_minimum(passes):
     problem, A, y, w = passes
     problem, left = replace(problem, alpha=2.0**-30), weighted(w, A).transpose()

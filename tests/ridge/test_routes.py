@@ -177,6 +177,21 @@ def test_a_loss_of_digits_is_refined_away_without_a_refit(solver, monkeypatch):
     assert miss(smaller, smaller._solution, case.retrained) <= FLOOR
 
 
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_full_one_hot_columns_need_no_precise_pass(form, weighted, monkeypatch):
+    rng = np.random.default_rng(0)
+    X = np.c_[np.eye(3)[rng.integers(3, size=200)], rng.normal(5, size=200), np.full(200, 0.1)]
+    weights = rng.uniform(0.1, 3, 200) if weighted else None
+    case = around(rng, X, 4, 2, alpha=1e-3, weights=weights)
+    monkeypatch.setattr(Problem, "descent", None)
+    monkeypatch.setattr(Problem, "precise_descent", None)
+    model = replace(case, X=form(X)).fit()
+    assert estimate_ratio(model, case.original) <= 1
+    assert model.error <= 1e-13
+    assert not model.coef[:, -1].any()
+
+
 @each_kind
 def test_one_dual_solve_meets_its_equations_after_deletions(intercept, weighted):
     case = ordinary("dual", intercept, weighted)

@@ -11,6 +11,20 @@ from leverage.linalg.problem import Problem
 from leverage.linalg.solution import MAX_DEFECT, TOLERANCE, Solution
 from leverage.linalg.solvers.base import ENTRY, FLOP
 
+GOAL = TOLERANCE / 2
+"""This leaves room for the rounding of later deletions."""
+
+
+def _sharpened(solution: Solution) -> Solution:
+    """For where plain sums round too much, as with full one-hot columns under a small penalty."""
+    descent, residual, lost = solution.problem.long_descent(solution.theta)
+    used = solution.scale > 0
+    # Only the penalty acts on a constant column, so its coefficient stays exactly 0.
+    descent[~used] = -solution.problem.alpha * solution.theta[~used]
+    summed = (lost[used] / solution.scale[used, None]).max(axis=0, initial=0.0)
+    solution = solution.stepped(descent, residual, None, summed)[0]
+    return solution if solution.error <= GOAL else solution.refined(GOAL, plain=False)
+
 
 def _guess(part: Problem) -> Array | None:
     gram, right, _ = part.moments()
@@ -33,13 +47,16 @@ def fit(problem: Problem) -> Solution:
     if solution.defect > MAX_DEFECT or (scale**2 + problem.penalty).min() < 1e-280:
         raise np.linalg.LinAlgError("too ill-conditioned for the normal equations")
     solution = replace(solution, gram=Gram(gram, scale, solution.unit))
-    goal = TOLERANCE / 2  # leave room for the rounding of later deletions
     if guess is not None:
         solution = solution.stepped(right - problem.penalty[:, None] * guess, residual, None)[0]
         # A second pass would leave a column noise of ε · residual.
-        if solution.error <= goal and (solution.noise[0] <= 4 * EPS * residual).all():
+        if solution.error <= GOAL and (solution.noise[0] <= 4 * EPS * residual).all():
             return solution
-    return solution.refined(goal)
+    else:
+        residual = np.sqrt(np.abs(residual**2 - np.einsum("ij,ij->j", theta, right)))
+    if replace(solution, noise=np.array([EPS * residual, 0 * residual])).error <= GOAL:
+        return solution.refined(GOAL)
+    return _sharpened(solution)
 
 
 def cost(problem: Problem) -> float:
