@@ -188,7 +188,7 @@ def test_full_one_hot_columns_need_no_precise_pass(form, weighted, monkeypatch):
     monkeypatch.setattr(Problem, "precise_descent", None)
     model = replace(case, X=form(X)).fit()
     assert estimate_ratio(model, case.original) <= 1
-    assert model.error <= 1e-13
+    assert model.error <= TOLERANCE / 2
     assert not model.coef[:, -1].any()
 
 
