@@ -2,32 +2,23 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from leverage.analysis.forecast import projector, weights_at
 from leverage.analysis.local import Local, rms
+from leverage.analysis.objective import HUGE, DivergedError, Objective, Stretch, objective_of
 from leverage.data.tables import Tabular
+from leverage.errors import PrecisionError
 from leverage.linalg.arrays import Array, frozen, gaussian
 from leverage.methods import Method, Newton
 from leverage.models.base import Model
-from leverage.models.linearised import Linearised
 from leverage.models.optimisers import Optimiser
 
 DIVERGED = 1e8
 """A run has diverged once its gap is this many times the size of its outputs."""
 CONVERGED = 1e-8
 """A run has converged once its gradient has fallen to this share of its largest."""
-
-
-class State(NamedTuple):
-    step: int
-    theta: Array
-    forget_loss: float
-    rms_forget: float
-    rms_retain: float
-    gradient: float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,33 +60,42 @@ class Run(Tabular):
     @classmethod
     @np.errstate(all="ignore")  # overflow is divergence, which the result reports
     def _of(
-        cls, local: Local, method: Method, states: Iterable[State], lr: float, kind: str
+        cls, local: Local, method: Method, stretches: Iterable[Stretch], lr: float, kind: str
     ) -> "Run":
-        def distance(state: State) -> float:
-            return len(local.gone) * state.rms_forget**2 + len(local.rest) * state.rms_retain**2
-
-        states, status = iter(states), "unfinished"
-        best = last = next(states)
-        trace = [(last.step, *last[2:])]
-        size = float(rms(local.at_forget.outputs) + rms(local.delta)) + last.rms_retain
-        for state in states:
-            if not (np.max(state[3:5]) <= DIVERGED * size and np.isfinite(state[2:]).all()):
-                status = "diverged"
-                break
-            trace.append((state.step, *state[2:]))
-            best, last = min(best, state, key=distance), state
-        steps, *figures = frozen(np.array(trace).T)
-        settled = isinstance(method, Newton) or last.gradient <= CONVERGED * figures[-1].max()
+        parts: list[Array] = []
+        status, counts, least = "unfinished", [len(local.gone), len(local.rest)], np.inf
+        size = float(rms(local.at_forget.outputs) + rms(local.delta))
+        try:
+            for steps, thetas, figures in stretches:
+                size += 0.0 if parts else figures[2, 0]
+                sound = np.isfinite(figures).all(0) & (figures[1:3].max(0) <= DIVERGED * size)
+                sound[0] |= not parts  # the start is always kept
+                if count := len(steps) if sound.all() else int(sound.argmin()):
+                    distances = counts @ figures[1:3, :count] ** 2
+                    if distances[place := distances.argmin()] < least or not parts:
+                        least, best = distances[place], (int(steps[place]), thetas[place])
+                    last = int(steps[count - 1]), thetas[count - 1]
+                    parts.append(np.vstack([steps, figures])[:, :count])
+                if count < len(steps):
+                    raise DivergedError
+        except DivergedError:
+            if not parts:
+                raise PrecisionError(
+                    f"A forget row's loss is above {HUGE:g} before the run starts. Rescale y."
+                ) from None
+            status = "diverged"
+        steps, *trace = frozen(np.hstack(parts))
+        settled = isinstance(method, Newton) or trace[-1][-1] <= CONVERGED * trace[-1].max()
         if settled and status == "unfinished":
             status = "converged"
 
-        def model(state: State) -> Model:
-            origin = f"step {state.step} of a run of {method!r}"
-            return local.original._moved(state.theta.copy(), local.rest, origin)
+        def model(step: int, theta: Array) -> Model:
+            origin = f"step {step} of a run of {method!r}"
+            return local.original._moved(theta.copy(), local.rest, origin)
 
         return cls(
-            method, status, kind, local.reference, lr, model(last), best.step, model(best),
-            frozen(steps.astype(int)), *figures,
+            method, status, kind, local.reference, lr, model(*last), best[0], model(*best),
+            frozen(steps.astype(int)), *trace,
         )  # fmt: skip
 
     def _title(self) -> str:
@@ -132,36 +132,35 @@ def optimise(
     optimiser: Optimiser,
     batch_size: int | None,
     rng: np.random.Generator,
-) -> Iterator[State]:
-    """The states of a run on R − rho F at the `recorded` steps."""
-    model, n, m = local.original, local.original.n, len(local.gone)
-    free = projector(local, method)
+) -> Iterator[Stretch]:
+    """The `recorded` steps of a run on R − rho F."""
+    objective = (objective_of if batch_size is None else Objective)(local, method)
+    wanted, last = set(recorded.tolist()), int(recorded[-1])
+    records: list[tuple[int, Array, Any, Any]] = []
 
-    def draw(total: int) -> Array:
-        return np.sort(rng.choice(total, min(batch_size or total, total), replace=False))
+    def stretch() -> Stretch:
+        steps, thetas, squares, notes = zip(*records, strict=True)
+        records.clear()
+        figures = np.vstack([objective.figures(notes), np.sqrt(squares)])
+        return Stretch(np.array(steps), thetas, figures)
 
-    wanted = set(recorded.tolist())
-    for step in range(recorded[-1] + 1):
-        forget = Linearised(local.forget_rows, theta)
-        if not forget.losses.max() < 1e100:
-            yield State(step, theta, np.inf, np.inf, np.inf, np.inf)
-            return
-        weights = method.rho * weights_at(local, method, forget.losses)
-        if batch_size is None or step in wanted:
-            gradient, rms_retain = local.retained(theta)
-            gradient = free(gradient - forget.gradient(weights)) / n
-        if step in wanted:
-            loss, rms_forget = forget.losses.mean(), rms(forget.outputs - local.at_forget.outputs)
-            size = float(np.linalg.norm(gradient))
-            yield State(step, theta, float(loss), float(rms_forget), rms_retain, size)
-        if isinstance(method, Newton):
-            theta = local.theta(local.newton(method.retain_free).steps[0])
-            continue
-        if batch_size is not None:
-            # Each part is scaled up to its whole set, so that the gradient is unbiased.
-            block, drawn = local.rest.take(draw(n - m)), np.bincount(draw(m), minlength=m)
-            tape = model._tape(theta, block.x)
-            delta = block.weighted(model._loss.gradient(tape.outputs, block.y))
-            gradient = (n - m) / len(delta) * tape.pull(delta) + model._penalise(theta)
-            gradient = free(gradient - forget.gradient(weights * drawn * m / drawn.sum())) / n
-        theta = theta - free(optimiser(gradient))
+    try:
+        for step in range(last + 1):
+            if batch_size is None or step in wanted:
+                gradient, note = objective.at(theta)
+            if step in wanted:
+                records.append((step, theta, np.vdot(gradient, gradient), note))
+                if len(records) == objective.length or step == last:
+                    yield stretch()
+            if step == last:
+                break
+            if isinstance(method, Newton):
+                theta = local.theta(local.newton(method.retain_free).steps[0])
+                continue
+            if batch_size is not None:
+                gradient = objective.drawn(theta, batch_size, rng)
+            theta = theta - objective.free(optimiser(gradient))
+    except Exception:
+        if records:  # they may show that the run had diverged before a method's weights failed
+            yield stretch()
+        raise

@@ -103,6 +103,28 @@ def test_a_diverging_run_stops(how, share, lr, every):
     assert "diverged" in repr(run)
 
 
+def test_a_run_has_diverged_before_its_weights_overflow():
+    class Eager(lv.Reweighting):
+        def weight(self, loss, rows):
+            return np.where(loss < 1e30, 1.0, np.inf)
+
+    run = case(4).split.run(Eager(1.0), 200, 50)
+    assert run.diverged
+    assert np.isfinite(run.forget_loss).all()
+
+
+@pytest.mark.parametrize("name", ["weighted", "npo", "projected"])
+@pytest.mark.parametrize("shape", [{"c": 2, "weighted": True}, {"n": 12, "d": 30, "alpha": 30.0}])
+def test_a_trace_is_that_of_passes_over_the_rows(name, shape):
+    c = case(1, **shape)
+    method = METHODS[name](c.split.rho_max / 3)
+    run, plain = c.split.run(method, 300), c.split.run(method, 300, batch_size=c.n, every=60)
+    for figure in FIGURES:
+        wanted = getattr(plain, figure)
+        c.assert_close(getattr(run, figure)[::60], wanted, size=wanted.max())
+    assert run.best_step == np.argmin(c.m * run.rms_forget**2 + (c.n - c.m) * run.rms_retain**2)
+
+
 def test_an_unstable_run_still_has_a_best_step():
     split = case(5).split
     run = split.run(lv.GradDiff(1.5 * split.rho_max), 200, 0.005)
