@@ -116,7 +116,7 @@ class TorchTape(Tape):
     def product(self, step: Array, middle: Callable[[Array], Array], delta: Array | None) -> Array:
         if delta is None:
             return self.pull(middle(self._pushed(step)))
-        if self._bent is None or not np.array_equal(self._bent[0], delta):
+        if self._bent is None or self._bent[0] is not delta:
             # u has the value δ and hangs on the outputs. A backward pass through Jᵀu brings J step
             # to u, where a hook applies `middle`, and so collects both terms at once.
             u = self.end - self.end.detach() + self._tensor(delta)

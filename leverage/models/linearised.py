@@ -37,6 +37,10 @@ class Batches:
             yield slice(start, start := start + x.shape[0]), x
 
 
+def _joined(parts: list[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
 class Linearised:
     """Σ wᵢ ℓᵢ around θ, without the penalty. The forward pass of a single batch is kept."""
 
@@ -54,19 +58,26 @@ class Linearised:
 
     @cached_property
     def outputs(self) -> Array:
-        return np.concatenate([tape.outputs for _, tape in self._tapes()])
+        return _joined([tape.outputs for _, tape in self._tapes()])
+
+    @cached_property
+    def _targets(self) -> Array:
+        """Broadcast in the outputs' memory order, in which a loss is twice as fast."""
+        out = np.empty_like(self.outputs, self.batches.targets.dtype)
+        out[:] = self.batches.targets
+        return out
 
     @cached_property
     def losses(self) -> Array:
-        return self.loss.value(self.outputs, self.batches.targets)
+        return self.loss.value(self.outputs, self._targets)
 
     @cached_property
     def delta(self) -> Array:
-        return self.loss.gradient(self.outputs, self.batches.targets)
+        return self.loss.gradient(self.outputs, self._targets)
 
     def push(self, step: Array) -> Array:
         """J step."""
-        return np.concatenate([tape.push(step) for _, tape in self._tapes()])
+        return _joined([tape.push(step) for _, tape in self._tapes()])
 
     def pull(self, cotangent: Array) -> Array:
         """Jᵀ cotangent."""
@@ -85,7 +96,7 @@ class Linearised:
         """
         scale = (self.batches.weights * weight)[:, None]
         second = scale * self.delta if hessian else None
-        middles: dict[int, Callable[[Array], Array]] = {}
+        parts: dict[int, tuple[Callable[[Array], Array], Array | None]] = {}
 
         def middle(rows: slice) -> Callable[[Array], Array]:
             plain, delta = self.loss.curvature(self.outputs[rows]), self.delta[rows]
@@ -95,9 +106,9 @@ class Linearised:
             return lambda v: scale[rows] * plain(v) + bent * (delta * v).sum(axis=1, keepdims=True)
 
         def product(step: Array, rows: slice, tape: Tape) -> Array:
-            if rows.start not in middles:
-                middles[rows.start] = middle(rows)
-            return tape.product(step, middles[rows.start], None if second is None else second[rows])
+            if rows.start not in parts:  # a tape may keep what it made of the same δ
+                parts[rows.start] = middle(rows), None if second is None else second[rows]
+            return tape.product(step, *parts[rows.start])
 
         return lambda step: self._summed(lambda rows, tape: product(step, rows, tape))
 

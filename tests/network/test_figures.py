@@ -109,7 +109,7 @@ def test_training_takes_newton_steps_near_a_minimum(classify):
     assert here.value == pytest.approx(
         oracle.loss(oracle.f(oracle.theta)).item() + model.alpha * theta @ theta / 2
     )
-    step, used = training._newton_step(here, 1000)
+    step, used = training._newton_step(here, 1000, here.precondition)
     assert used <= 2 * len(theta)
     assert ratio(oracle.hessian @ step + model.alpha * step, -here.gradient, here.left**0.5) <= 1
     assert here.along(step).size <= 2 * here.left**0.5 * here.size
@@ -193,7 +193,7 @@ def test_a_newton_step_uses_the_products_that_it_reports(budget):
     here = training.Point(Batches(model, model._rows), model._theta + 1e-8)
     times, calls = here.rows.curvature(hessian=True), []
     here.rows.curvature = lambda **_: lambda v: calls.append(v) or times(v)
-    assert training._newton_step(here, budget)[1] == len(calls) == budget
+    assert training._newton_step(here, budget, here.precondition)[1] == len(calls) == budget
 
 
 def test_a_solve_that_stops_early_is_taken_up_again(monkeypatch):

@@ -1,6 +1,7 @@
 """Training, and what lv.mlp accepts."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,16 @@ def test_training_and_forgetting_end_at_a_minimum(classify, hidden):
         assert ratio(-oracle.gradient, pull, STATIONARY) < THRESHOLD
         assert np.linalg.eigvalsh(oracle.hessian)[0] + model.alpha > -1e-8
         assert (fit.stationary, fit.exact, fit.alpha) == (True, False, model.alpha)
+
+
+def test_training_leaves_a_saddle_on_which_twin_units_would_stay():
+    model = trained(0, True, (3,))
+    theta = model._theta.copy()
+    first, last = model._network.blocks(theta)
+    first[:], last[:-1] = first[:, :1], last[0]
+    fit = replace(model, _theta=theta).forget(FORGET)
+    assert fit.stationary
+    assert np.linalg.eigvalsh(Oracle(model, fit.ids, fit._theta).hessian)[0] + model.alpha > 0
 
 
 def test_relu_reports_the_gradient_that_it_leaves():

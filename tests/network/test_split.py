@@ -130,7 +130,9 @@ def test_lanczos_finds_the_directions_that_projection_fixes(monkeypatch):
 
 @pytest.mark.parametrize("method", METHODS[:6], ids=repr)
 def test_a_run_ends_at_the_checked_point_and_the_errors_are_told_apart(method):
-    exact, rough = (lv.split(trained(), FORGET, curvature=kind) for kind in ("hessian", "ggn"))
+    # The run must start in the reference's basin, so train the original from there.
+    model = trained().forget(FORGET)._trained(trained()._rows)
+    exact, rough = (lv.split(model, FORGET, curvature=kind) for kind in ("hessian", "ggn"))
     run = exact.run(method, steps=2500, lr=1.0, every=2500)
     good, poor = exact.check(method, run=run), rough.check(method, run=rough.run(method, steps=1))
     assert good.optimiser_error < 1e-3 < poor.optimiser_error
