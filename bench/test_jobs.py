@@ -6,11 +6,13 @@ import warnings
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 from sklearn.neural_network import MLPClassifier
 
 import leverage as lv
+from leverage.models import training
 
 ROWS = np.arange(20)
 shapes = pytest.mark.parametrize(("n", "d"), [(80, 4), (6_000, 50), (60_000, 50), (300, 2_000)])
@@ -77,21 +79,47 @@ def test_flip_set(race, n, d):
     race(f"flip_set, {n:,} × {d:,}", lambda: lv.flip_set(model, coef=0), peers, 1, 0.05)
 
 
-@pytest.mark.parametrize(("n", "d"), [(80, 4), (2_000, 20)])
-def test_mlp(race, n, d):
-    """Both train until they can go no further; ours ends with the smaller gradient."""
+@pytest.mark.parametrize("equal", [False, True])
+@pytest.mark.parametrize(("n", "d", "hidden"), [(80, 4, 8), (2_000, 20, 8), (2_000, 200, 16)])
+def test_mlp(race, monkeypatch, n, d, hidden, equal):
+    """Five seeds each. The peer goes as far as it can; we go on to rounding, unless `equal`."""
     X, y = problem(n, d)
-    peer = MLPClassifier(8, "tanh", solver="lbfgs", alpha=n / 100, tol=0, max_iter=5_000)
+    options = {"solver": "lbfgs", "alpha": n / 100, "tol": 0, "max_iter": 5_000}
+    if equal:
+        monkeypatch.setattr(training, "STATIONARY", 1e-4)
 
     def theirs():
         with warnings.catch_warnings(action="ignore"):
-            return peer.set_params(random_state=0).fit(X, y > 0)
+            peers = (MLPClassifier(hidden, "tanh", random_state=k, **options) for k in range(5))
+            return [peer.fit(X, y > 0) for peer in peers]
 
     def ours():
-        return lv.mlp(X, y > 0, hidden=(8,), lam=0.01, rng=0)
+        return [lv.mlp(X, y > 0, hidden, lam=0.01, rng=k) for k in range(5)]
 
-    assert ours().gradient <= lv.from_sklearn(theirs(), X, y > 0).gradient
-    race(f"mlp, {n:,} × {d}", ours, {"MLPClassifier, L-BFGS": theirs}, 1, 0.05)
+    left = max(lv.from_sklearn(peer, X, y > 0).gradient for peer in theirs())
+    assert max(model.gradient for model in ours()) <= left
+    job = f"5 × mlp, {n:,} × {d}, to {'its gradient' if equal else 'rounding'}"
+    race(job, ours, {"MLPClassifier, L-BFGS": theirs}, 1, 0.05)
+
+
+@pytest.mark.parametrize("noise", [0.1, 1.0])
+@pytest.mark.parametrize("shape", [(100, 3), (100_000, 2), (20_000, 10), (2_000, 1_000)])
+def test_compare(race, shape, noise):
+    a, b = np.random.default_rng(0).standard_normal((2, *shape))
+    b = a + noise * b
+
+    def theirs():
+        p, q, gap = log_softmax(a, axis=1), log_softmax(b, axis=1), a - b
+        chances = np.exp(q)
+        l1, kl = np.abs(np.exp(p) - chances).sum(axis=1), (chances * (q - p)).sum(axis=1)
+        return np.sqrt(np.mean(gap**2)), np.abs(gap).max(), l1.mean(), kl.mean()
+
+    def ours():
+        found = lv.compare(a, b, kind="logits")
+        return found.rms, found.max, found.l1, found.kl
+
+    assert np.allclose(ours(), theirs(), rtol=1e-9, atol=0)
+    race(f"compare, {shape}, gaps of {noise}", ours, {"SciPy": theirs}, 1, 0.05)
 
 
 def test_demo(race, tmp_path):

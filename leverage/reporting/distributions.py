@@ -10,17 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leverage.linalg.arrays import Array
+from leverage.linalg.arrays import EPS, Array
 from leverage.linalg.compensated import two_sum
 
-SERIES = [1 / factorial(k) for k in range(19, 1, -1)]
+SERIES = [1 / factorial(k) for k in range(2, 20)]
 """(eᵗ − 1 − t) / t², to rounding for |t| < 1."""
+MODERATE = 300.0
+"""The spread of logits up to which no probability underflows, and no ratio of two overflows."""
 
 
 class Difference(NamedTuple):
     change: Array  # q − p
     kl: Array  # KL(p ‖ q) of each row
-    log_q: Array
+    log_q: Callable[[], Array]
 
 
 def minus(a: Array, b: Array) -> Array:
@@ -37,12 +39,14 @@ def _where(usual: Array, values: Array, others: Callable[[], Array]) -> Array:
     return values if usual.all() else np.where(usual, values, others())
 
 
-def _series(t: Array) -> Array:
-    """`np.polyval(SERIES, t)`, without its temporaries."""
-    out = np.full_like(t, SERIES[0])
-    for coefficient in SERIES[1:]:
-        out *= t
+def _bend(t: Array, largest: float = 1.0) -> Array:
+    """eᵗ − 1 − t where |t| < 1, by as much of its series as |t| ≤ `largest` needs."""
+    terms = next((k for k in range(18) if largest**k * SERIES[k] < EPS / 16), 18)
+    out = t * SERIES[terms - 1]
+    for coefficient in SERIES[: terms - 1][::-1]:
         out += coefficient
+        out *= t
+    out *= t
     return out
 
 
@@ -55,17 +59,45 @@ def _log_softmax(logits: Array) -> Array:
     return np.asarray(margins - np.log1p(others.sum(axis=1, keepdims=True)))
 
 
+def _moderate(margins: Array, gap: Array) -> tuple[Array, Array]:
+    """q − p and the KL from one exponential. It overwrites both arrays.
+
+    With gaps g of mean 0 under p, q = p eᵍ / (1 + s) and KL = log(1 + s), where no term of
+    s = Σ p (eᵍ − 1 − g) is negative.
+    """
+    p = np.exp(margins, out=margins)
+    p /= p.sum(axis=1, keepdims=True)
+    gap -= np.einsum("kc,kc->k", p, gap)[:, None]
+    largest = max(gap.max(), -gap.min())
+    bend = _bend(gap, min(largest, 1.0))
+    if largest >= 1:
+        far, plain = np.abs(gap) >= 1, np.exp(gap)
+        plain -= 1 + gap
+        plain *= far  # which is much faster than np.where
+        bend *= ~far
+        bend += plain
+    s = np.einsum("kc,kc->k", p, bend)[:, None]
+    gap += bend
+    gap -= s
+    gap *= p
+    gap *= 1 / (1 + s)
+    return gap, np.log1p(s[:, 0])
+
+
 def _difference(logits: Array, reference: Array, gap: Array, rest: Array) -> Difference:
     """From two arrays of logits, whose difference is gap + rest."""
-    log_q, log_p = _log_softmax(logits), _log_softmax(reference)
-    q, p, top = np.exp(log_q), np.exp(log_p), log_p.argmax(axis=1)[:, None]
+    top = np.arange(len(gap)), reference.argmax(axis=1)
 
     def at_top(values: Array) -> Array:
-        return np.take_along_axis(values, top, 1)
+        return np.asarray(values[top][:, None])
 
-    # t = log(q / p). Subtracting the logarithms would cancel where q is near p, so there t comes
+    # Subtracting the logarithms would cancel where q is near p, so there t = log(q / p) comes
     # from the gaps, measured from the gap of the likeliest class.
-    gap = (gap - at_top(gap)) + (rest - at_top(rest))
+    gap, margins = (gap - at_top(gap)) + (rest - at_top(rest)), reference - at_top(reference)
+    if -margins.min() < MODERATE and -gap.min() < MODERATE and gap.max() < MODERATE:
+        return Difference(*_moderate(margins, gap), lambda: _log_softmax(logits))
+    log_q, log_p = _log_softmax(logits), _log_softmax(reference)
+    q, p = np.exp(log_q), np.exp(log_p)
     shift = at_top(log_p) - at_top(log_q)
     excess = _where(np.abs(gap) < 1, p * np.expm1(gap), lambda: q * np.exp(shift) - p)
     t = gap - np.log1p(excess.sum(axis=1, keepdims=True))
@@ -74,15 +106,15 @@ def _difference(logits: Array, reference: Array, gap: Array, rest: Array) -> Dif
     # KL = Σ p (eᵗ − 1 − t), in which no term is negative.
     near = np.abs(t) < 1
     change = _where(near, p * np.expm1(t), lambda: q - p)
-    terms = _where(near, p * t * t * _series(t), lambda: change - np.where(p > 0, p * t, 0))
+    terms = _where(near, p * _bend(t), lambda: change - np.where(p > 0, p * t, 0))
     terms[t == -np.inf] = np.inf  # even if p underflows
-    return Difference(change, terms.sum(axis=1), log_q)
+    return Difference(change, terms.sum(axis=1), lambda: log_q)
 
 
 @np.errstate(all="ignore")  # only branches that are not taken overflow
 def of_logits(logits: Array, reference: Array) -> Difference:
     if logits.shape[1] == 1:
-        logits, reference = (np.hstack([np.zeros_like(z), z]) for z in (logits, reference))
+        logits, reference = (np.vstack([np.zeros(len(z)), z.T]).T for z in (logits, reference))
     # What rounding took from the gap is all of it, if the logits differ by a large constant.
     return _difference(logits, reference, *two_sum(logits, -reference))
 

@@ -15,7 +15,7 @@ from leverage.reporting import distributions
 
 KINDS = ("logits", "probabilities", "values")
 MEASURES = ("accuracy", "loss", "rms", "max", "prob_rms", "prob_max", "l1", "kl")
-BLOCK = 2**15
+BLOCK = 2**16
 """Numbers to work on at a time, so that the temporaries stay small."""
 
 
@@ -68,6 +68,8 @@ def _spans(values: Array) -> Iterator[tuple[slice, Array]]:
 def _sizes(gaps: Array) -> tuple[Array, Array]:
     """The RMS and the largest size along the last axis, scaled so that no square underflows."""
     largest = np.abs(gaps).max(axis=-1)
+    if largest.max() < 1e140 and not largest[largest < 1e-140].any():
+        return np.sqrt(np.einsum("...c,...c->...", gaps, gaps) / gaps.shape[-1]), largest
     scale = np.ldexp(1.0, np.frexp(np.minimum(largest, 1e300))[1])
     return scale * np.sqrt(np.square(gaps / scale[..., None]).mean(axis=-1)), largest
 
@@ -85,7 +87,7 @@ def _by_row(kind: str, q: Array, p: Array, gap: Array, targets: Array | None) ->
             even = 0.0 if kind == "logits" else 0.5
             picks = q.argmax(axis=1) if q.shape[1] > 1 else q[:, 0] > even
             rows["accuracy"] = picks == targets[:, 0]
-            rows["loss"] = np.abs(np.take_along_axis(log_q, targets.astype(np.intp), 1)[:, 0])
+            rows["loss"] = np.abs(np.take_along_axis(log_q(), targets.astype(np.intp), 1)[:, 0])
     rows["l1"] = np.abs(gap if kind == "values" else change).sum(axis=1)
     rows["rms"], rows["max"] = _sizes(change if kind == "probabilities" else gap)
     return rows
@@ -131,8 +133,6 @@ def _faults(rows: Array, kind: str) -> Iterator[tuple[Any, str]]:
         yield ~inside.all(axis=1), f"Probabilities lie between 0 and 1. {remedy}"
         if several:
             yield distributions.unnormalised(rows), f"A row of probabilities sums to 1. {remedy}"
-    elif usable.all():
-        return
     elif kind == "values":
         yield ~usable.all(axis=1), f"Values must be finite and at most {checks.LARGEST:g} in size."
     else:
@@ -145,6 +145,8 @@ def _faults(rows: Array, kind: str) -> Iterator[tuple[Any, str]]:
 
 def check(values: Array, name: str, kind: str) -> None:
     """Refuse the first row that is not of this kind."""
+    if kind != "probabilities" and max(float(values.max()), -float(values.min())) <= checks.LARGEST:
+        return
     for span, rows in _spans(values):
         for wrong, rule in _faults(rows, kind):
             if wrong.any():

@@ -42,7 +42,7 @@ def definitions(outputs, reference, kind, label):
 def logit_rows(draw, scales=(0.01, 1, 5, 30, 300, 1e4)):
     rng, width = np.random.default_rng(draw(st.integers(0, 2**32))), draw(st.integers(1, 8))
     reference = draw(st.sampled_from(scales)) * rng.standard_normal(width)
-    size = draw(st.sampled_from([1e-13, 1e-8, 1e-3, 0.5, 3, max(scales)]))
+    size = draw(st.sampled_from([1e-13, 1e-8, 1e-3, 0.5, 3, *scales[3:4], max(scales)]))
     outputs = reference + size * rng.standard_normal(width)
     return outputs, reference, int(rng.integers(max(2, width)))
 
