@@ -56,7 +56,7 @@ def test_every_form_of_the_gradient_and_the_hessian(place):
     assert relative(np.triu(hessian.matrix(objective)), np.triu(H)) <= FLOOR
     assert relative([hessian.times(objective, unit) for unit in np.eye(len(H))], H) <= FLOOR
     penalty = np.outer(hessian.coupling.diagonal(), objective.penalty)
-    assert relative(hessian.diagonal(objective)[:-1] + penalty, H.diagonal()) <= FLOOR
+    assert relative(hessian.moments(objective)[1][:-1] + penalty, H.diagonal()) <= FLOOR
     along = [objective.value(*objective.at(t * place.theta).place) for t in (1 - 1e-5, 1 + 1e-5)]
     assert relative(np.diff(along) / 2e-5, place.gradient @ place.theta.ravel()) <= 1e-7
     for objective.precise in (False, True):
@@ -110,7 +110,7 @@ def test_a_factor_less_some_rows_is_that_of_the_others(place):
 def test_a_sample_of_terms_is_small_and_close_to_the_whole(classes):
     place = Place(classes, True, n=6000)
     objective, hessian, times = place.objective, place.hessian, 128
-    sample = hessian.sampled(objective, hessian.diagonal(objective), times)
+    sample = hessian.sampled(objective, hessian.moments(objective)[1], times)
     count = sum(len(terms.row) for terms in sample.terms())
     assert count == pytest.approx(times * classes * objective.size, rel=0.15)
     values = scipy.linalg.eigvalsh(sample.matrix(objective), place.H, lower=False)

@@ -61,14 +61,14 @@ class Hessian:
     scores: Array | None = None
 
     @classmethod
-    def at(cls, objective: Objective, point: Point) -> "Hessian":
+    def at(cls, objective: Objective, point: Point, order: Array | None = None) -> "Hessian":
         p, w = point.probabilities, objective.weights
         if objective.width == 1:
             return cls(np.array([1, 0]), w, p[:, ::-1], w * p * p[:, ::-1])
         # Subtracting from 1 would lose the curvature of a confident row.
         small = p <= 0.5
         variances = w * p * np.where(small, 1 - p, (p * small).sum(axis=1, keepdims=True))
-        order = variances.sum(axis=0).argsort()
+        order = variances.sum(axis=0).argsort() if order is None else order
         return cls(order, w, p[:, order], variances[:, order])
 
     @property
@@ -103,12 +103,13 @@ class Hessian:
         out[:-1] = steps.reshape(out[:-1].shape)
         return np.asarray(out - out.sum(axis=0) / len(out))[self._places].swapaxes(0, 1)
 
-    def diagonal(self, objective: Objective) -> Array:
-        """What the rows add to the diagonal, as (classes, p)."""
-        out = np.zeros((objective.size, len(self.order)))
+    def moments(self, objective: Objective) -> tuple[Array, Array]:
+        """Σ v a and Σ v a² as (classes, p), for the variances v: the second is the diagonal."""
+        sums, squares = np.zeros((2, len(self.order), objective.size))
         for rows, x in objective.blocks():
-            out += objective.frame.transposed_times(squared(x), self.variances[rows])
-        return out.T
+            sums += objective.frame.transposed_times(x, self.variances[rows]).T
+            squares += objective.frame.transposed_times(squared(x), self.variances[rows]).T
+        return sums, squares
 
     def sampled(self, objective: Objective, diagonal: Array, times: float) -> "Hessian":
         """With about `times` terms a parameter, drawn by their share of the diagonal."""
@@ -197,24 +198,23 @@ class Hessian:
         return upper
 
     @cached_property
-    def _plain(self) -> tuple[Array, Array]:
-        """The probabilities in the order of the logits, and each row's likeliest class."""
-        p = np.ascontiguousarray(self.probabilities[:, self._places])
-        return p, p.argmax(axis=1)
+    def _likeliest(self) -> Array:
+        return np.asarray(self.probabilities.argmax(axis=1))
 
     def times(self, objective: Objective, vector: Array) -> Array:
         """H @ vector, in one pass."""
-        step = np.ascontiguousarray(self.expanded(vector[:, None])[..., 0])
-        out = objective.penalty * step
+        step = vector.reshape(self.rank, -1)
+        out = self.coupling @ step if self.rank > 1 else step.copy()
+        out *= objective.penalty.T
         for rows, x in objective.streamed():
-            moved = objective.frame.times(x, step)
+            moved = objective.frame.times(x, step.T)
             if self.rank == 1:
                 moved *= self.variances[rows, :1]
             else:
-                p, likeliest = (part[rows] for part in self._plain)
+                p, moved = self.probabilities[rows], np.column_stack([moved, np.zeros(len(moved))])
                 # Measured from the likeliest class, a confident row's terms do not cancel.
-                moved -= moved.take(likeliest + np.arange(0, p.size, self.width))[:, None]
+                moved -= moved[np.arange(len(p)), self._likeliest[rows], None]
                 moved -= np.einsum("ic,ic->i", p, moved)[:, None]
-                moved *= self.weights[rows] * p
-            out += objective.frame.transposed_times(x, moved)
-        return self.reduced(out[..., None])[:, 0]
+                moved = self.weights[rows] * p[:, :-1] * moved[:, :-1]
+            out += objective.frame.transposed_times(x, moved).T
+        return out.ravel()

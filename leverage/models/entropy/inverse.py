@@ -17,7 +17,7 @@ LARGEST = 8192
 """Unknowns up to which the Hessian is factored."""
 CONDITION = 1e11
 """The condition number, after scaling, up to which a Cholesky factor steers well."""
-ROUGHLY = 0.03
+ROUGHLY = 0.1
 """The relative residual of a rough solve."""
 PRODUCT = 6e-3
 """Nanoseconds for one operation of a large product. Only ratios of such costs are used."""
@@ -60,19 +60,28 @@ def orthogonal(objective: Objective, hessian: Hessian) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Diagonal(Factor):
-    """W = 1 / units over all logits, as (width, p), for their differences from the last."""
+    """W = 1 / units for centred features over all logits, for their differences from the last.
+
+    Attributes:
+        units: (width, p).
+        means: (width, p), what is taken from each feature; 0 for the intercept, or without one.
+    """
 
     units: Array
+    means: Array
 
     def whiten(self, rows: Array) -> Array:
         width, p = self.units.shape
-        if width > 1:
-            rows = np.hstack([rows, -rows.reshape(len(rows), width - 1, p).sum(axis=1)])
-        return np.asarray(rows / self.units.ravel())
+        given = rows.reshape(len(rows), max(width - 1, 1), p)
+        out = np.concatenate([given, -given.sum(axis=1, keepdims=True)][:width], axis=1)
+        out -= out[..., :1] * self.means
+        out /= self.units
+        return out.reshape(len(rows), width * p)
 
     def unwhiten(self, columns: Array) -> Array:
         out = columns.reshape(*self.units.shape, columns.shape[1]) / self.units[..., None]
-        return np.concatenate(out[:-1] - out[-1] if len(out) > 1 else out)
+        out[:, 0] -= np.einsum("cp,cpk->ck", self.means, out)
+        return (out[:-1] - out[-1] if len(out) > 1 else out).reshape(-1, columns.shape[1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +110,7 @@ class Inverse:
         """
         whole, sample = factor_costs(objective, times or np.inf)
         if times and 1.5 * sample < whole:
-            hessian = hessian.sampled(objective, hessian.diagonal(objective), times)
+            hessian = hessian.sampled(objective, hessian.moments(objective)[1], times)
         matrix, condition = hessian.matrix(objective), np.inf
         diagonal = matrix.diagonal().copy()
         with suppress(np.linalg.LinAlgError):
@@ -117,13 +126,20 @@ class Inverse:
     @classmethod
     def of_diagonal(cls, objective: Objective, hessian: Hessian) -> Self:
         """A rough factor that costs one pass."""
-        diagonal = hessian.diagonal(objective) + objective.penalty.T
-        squares = diagonal[: objective.width].copy()
+        sums, diagonal = hessian.moments(objective)
+        diagonal += objective.penalty.T
+        lead, width = objective.frame.lead, objective.width
+        # Centring parts the features from the intercept, which halves the passes on real data.
+        means = lead * sums[:width] / diagonal[:width, :1]
+        means[:, 0] = 0.0
+        squares = np.maximum(diagonal[:width] - means * sums[:width], 1e-8 * diagonal[:width])
         # Features of like size get one unit. Steps then stay among the combinations of the rows,
         # and off those a wide X has only the slight curvature of the penalty.
-        features = squares[:, objective.frame.lead :]
-        np.maximum(features, 4 * np.median(features, axis=1, keepdims=True), out=features)
-        return cls(hessian, Diagonal(np.sqrt(squares)), diagonal[:-1], np.arange(objective.n))
+        features = squares[:, lead:]
+        typical = np.sort(features[:, :: 1 + objective.size // 512])
+        np.maximum(features, 4 * typical[:, [typical.shape[1] // 2]], out=features)
+        factor = Diagonal(np.sqrt(squares), means)
+        return cls(hessian, factor, diagonal[:-1], np.arange(objective.n))
 
     @property
     def rough(self) -> bool:

@@ -113,6 +113,7 @@ class Objective:
         filled: The entries that a row stores, on average. Blocks are CSR arrays if `sparse`.
         screen: A quicker check of X than its fingerprints, if an earlier call left one.
         precise: Whether gradients are summed with about 40 extra bits.
+        passes: How often `blocks` has been read.
     """
 
     def __init__(self, rows: Rows, alpha: float, frame: Frame, free: bool, width: int) -> None:
@@ -129,14 +130,14 @@ class Objective:
         self.filled = 1 + rows.store.x.nnz / rows.store.shape[0] if self.sparse else self.size
         self.small = self.n * self.filled <= (STORED if self.sparse else KEPT)
         self.screen: Screen | None = None
-        self._checked = False
+        self._checked, self.passes = False, 0
         runs = rows.others and self.n * self.size > CACHED // 8 * len(rows.marked)
         runs &= not self.sparse
         kind = Runs if runs else Rows
         self._source = kind(copy(rows.store), rows.marked, rows.others, rows.weighty)
         # Blocks that are copies must fit the inner cache; views gain more from BLAS threads.
         views = runs and frame.x_shift is None and rows.store.x.dtype == np.float64
-        self._entries = KEPT if views else CACHED // 2
+        self._entries = max(KEPT, 512 * self.size) if views else CACHED // 2
         self._kept = frame.centre(self._read(rows, np.arange(self.n))) if self.small else None
 
     def _read(self, rows: Rows, ranks: Array) -> Array:
@@ -150,6 +151,7 @@ class Objective:
 
     def blocks(self, entries: int = CACHED // 2) -> Iterator[tuple[slice, Array]]:
         """The centred inputs, with their places among the rows."""
+        self.passes += 1
         if self._kept is not None:
             yield slice(None), self._kept
             return

@@ -5,7 +5,7 @@ problem takes Newton steps, a large one starts on the diagonal, and a deletion s
 Where the Hessian is too large to factor, conjugate gradients give Newton's steps.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import sqrt
 
 import numpy as np
@@ -30,6 +30,8 @@ CHEAP = 4
 """The passes that a factor may cost and still be built without hesitation."""
 MILD = 1e6
 """The largest curvature over alpha at which conjugate gradients may stand in for a factor."""
+LASTING = 30
+"""The passes for which conjugate gradients keep a diagonal that has gone stale."""
 NEAR = 1.1
 """The factor by which a step may change a probability and still see a constant curvature."""
 
@@ -65,10 +67,11 @@ class Search:
         strayed: The product of those factors over the steps that `secants` remembers.
         age: Passes since the last factor; `spent` is the whole cost so far, in passes.
         share: The relative residual of the last step from conjugate gradients.
+        stale: The product of those factors since their diagonal was read, in pass number `read`.
     """
 
     inverse: Inverse
-    share = ROUGHLY
+    share, stale, read = ROUGHLY, 1.0, 0
 
     def __init__(self, objective: Objective, start: Point, inverse: Inverse | None) -> None:
         self.objective, self.here = objective, start
@@ -76,7 +79,7 @@ class Search:
         self.times = COARSE if inverse is None else FINE
         self.moved, self.strayed, self.age, self.spent = np.inf, 1.0, 0, 0.0
         self.best, self.stalls, self.plain = np.inf, 0, False
-        if inverse is None and self.price() < CHEAP:
+        if inverse is None and self.dense and self.price() < CHEAP:
             self.rebuild()
         else:
             self.inverse = inverse or Inverse.of_diagonal(objective, Hessian.at(objective, start))
@@ -85,19 +88,22 @@ class Search:
     def price(self) -> float:
         """What a new factor costs, in passes."""
         if not self.dense:
-            return 0.0 if self.informed else 100.0
+            return 0.0
         cost = min(inverses.factor_costs(self.objective, self.times))
         return cost / inverses.pass_cost(self.objective)
 
     def rebuild(self) -> None:
         objective, self.spent = self.objective, self.spent + self.price()
-        hessian = Hessian.at(objective, self.here)
-        for name in ("inverse", "secants"):  # so that two large factors are not held at once
-            vars(self).pop(name, None)
         if self.dense:
-            self.inverse = Inverse.factored(objective, hessian, self.times)
+            for name in ("inverse", "secants"):  # so that two large factors are not held at once
+                vars(self).pop(name, None)
+            self.inverse = Inverse.factored(objective, Hessian.at(objective, self.here), self.times)
+        elif self.stale < 2 or (self.moved >= NEAR and objective.passes < self.read + LASTING):
+            hessian = Hessian.at(objective, self.here, self.inverse.hessian.order)
+            self.inverse = replace(self.inverse, hessian=hessian)
         else:
-            self.inverse = Inverse.of_diagonal(objective, hessian)
+            self.inverse = Inverse.of_diagonal(objective, Hessian.at(objective, self.here))
+            self.stale, self.read = 1.0, objective.passes
         solve = self.iterated if self.inverse.rough else self.inverse.solve
         self.secants = Secants(solve, self.here.theta.size)
         self.times = min(4 * self.times, 1e30)
@@ -214,7 +220,8 @@ class Search:
                 self.moved = 1.0  # no step is possible, which counts as a stall
         self.secants.learn(centred(ahead.theta - here.theta), ahead.gradient - here.gradient)
         self.here, self.age, self.spent = ahead, self.age + 1, self.spent + 1
-        self.strayed, self.plain = self.strayed * self.moved, plain
+        self.strayed, self.stale = self.strayed * self.moved, self.stale * self.moved
+        self.plain = plain
 
     def _moved(self, ahead: Point) -> float:
         ratios = (self.here.probabilities / ahead.probabilities)[self.objective.counted]
