@@ -12,6 +12,7 @@ import numpy as np
 from leverage.data import checks, labels
 from leverage.data.ids import shown
 from leverage.data.rows import Rows
+from leverage.linalg import sparse
 from leverage.linalg.arrays import Array, frozen
 from leverage.linalg.factors import Factor
 from leverage.linalg.problem import Frame
@@ -29,6 +30,15 @@ def _tally(rows: Rows, classes: int) -> tuple[Array, Array]:
     codes, weights = rows.targets()
     counts = np.bincount(codes[:, 0], minlength=classes)
     return counts, counts if weights is None else np.bincount(codes[:, 0], weights, classes)
+
+
+def _used(rows: Rows) -> Array | None:
+    """The columns of wide sparse X that hold entries, if most hold none, as after hashing."""
+    if not rows.sparse or rows.shape[1] <= rows.shape[0]:
+        return None
+    x: sparse.Sparse = rows.store.x
+    columns = np.flatnonzero(np.bincount(x.indices))
+    return columns if 0 < 2 * len(columns) < rows.shape[1] else None
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -94,7 +104,7 @@ class Logistic(Linear):
         if classes.dtype.kind in "SU":  # the width of the type would tell of the dropped label
             classes = np.array(classes.tolist())
         fewer = replace(self, classes=frozen(classes), _theta=theta, _flat=len(kept) == 2)
-        return fewer._refitted(fewer._objective(replace(rest, store=store)))
+        return fewer._refitted(replace(rest, store=store))
 
     def _check_classes(self, present: Array, weights: Array, where: str) -> None:
         if present.sum() < 2:
@@ -133,25 +143,42 @@ class Logistic(Linear):
     def _without(self, gone: Rows, rest: Rows, ranks: Array) -> Self:
         """Start from the stored gradient and factor, less the share of these rows."""
         known = self._minimum
-        objective = self._objective(rest, known.frame if known else None)
-        if known is None or known.frame is not objective.frame or len(gone) > len(rest):
-            return self._refitted(objective)
+        if known is None or known.inverse.rough or len(gone) > len(rest):
+            return self._refitted(rest)
+        objective = self._objective(rest, known.frame)
         lost = Objective(gone, self.alpha, known.frame, self._free, self._width)
-        inverse = known.inverse.without(lost, ranks, min(factor_costs(objective, FINE)))
-        if inverse is None or not factorable(objective):
-            return self._refitted(objective)
+        inverse = None
+        if known.frame is objective.frame and factorable(objective):
+            inverse = known.inverse.without(lost, ranks, min(factor_costs(objective, FINE)))
+        if inverse is None:
+            return self._refitted(rest)
         theta, objective.screen = known.point.theta, known.screen and known.screen.without(ranks)
         gradient = known.point.gradient - (lost.at(theta).gradient - lost.penalty * theta)
         start = Point(theta, np.delete(known.point.logits, ranks, axis=0), gradient)
         return self._holding(rest, minimise(objective, start, inverse))
 
-    def _refitted(self, objective: Objective) -> Self:
+    def _refitted(self, rows: Rows) -> Self:
         """Start from these parameters, unless they are worse than ignoring X."""
-        rows, cold = objective.rows, objective.cold()
-        warm = objective.at(objective.frame.shifted(self._theta))
-        blind = np.broadcast_to(cold[0], warm.logits.shape)
-        better = objective.value(*warm.place) <= objective.value(cold, blind)
-        return self._holding(rows, minimise(objective, warm if better else cold))
+        if (columns := _used(rows)) is not None:
+            return self._refitted_in(rows, columns)
+        objective = self._objective(rows)
+        cold = objective.cold()
+        if self._theta.any():
+            warm = objective.at(objective.frame.shifted(self._theta))
+            blind = np.broadcast_to(cold[0], warm.logits.shape)
+            if objective.value(*warm.place) <= objective.value(cold, blind):
+                return self._holding(rows, minimise(objective, warm))
+        return self._holding(rows, minimise(objective, cold))
+
+    def _refitted_in(self, rows: Rows, columns: Array) -> Self:
+        """The same in these columns alone. The others are empty, so their coefficients are 0."""
+        state, theta = rows.portable(), np.zeros(self._theta.shape)
+        narrow = Rows.restored(state | {"x": state["x"][:, columns]})
+        places = np.concatenate([np.arange(self._lead), self._lead + columns])
+        with narrow.unwatched():
+            model = replace(self, _theta=self._theta[places])._refitted(narrow)
+        theta[places] = model._theta
+        return replace(model, _rows=rows, _theta=theta, _minimum=None)
 
     def _holding(self, rows: Rows, minimum: Minimum) -> Self:
         frame, slope = minimum.frame, minimum.point.gradient
@@ -197,18 +224,23 @@ class Logistic(Linear):
         costly = size > 2048 or (self.n * size**2 > 1e11 and not self._rows.sparse)
         return None if costly else self._factored()
 
+    def _hessian(self) -> tuple[Objective, Hessian]:
+        objective = self._objective(self._rows)
+        return objective, Hessian.at(objective, objective.at(objective.frame.shifted(self._theta)))
+
     def _factored(self) -> Factor | None:
         """`_inverse` at any cost; None if the Hessian is too ill-conditioned for it."""
-        objective = self._objective(self._rows)
-        hessian = Hessian.at(objective, objective.at(objective.frame.shifted(self._theta)))
+        objective, hessian = self._hessian()
         # A forecast is solved once and not iterated, so Cholesky may lose only a few digits.
         inverse = Inverse.factored(objective, hessian, None, CONDITION**0.5)
         return None if inverse.rough else Whole(inverse, objective.frame, self._common)
 
     def _preconditioner(self) -> Callable[[Array], Array] | None:
         if self._minimum is None:
-            return None
-        whole = Whole(self._minimum.inverse, self._minimum.frame, self._common)
+            objective, hessian = self._hessian()
+            whole = Whole(Inverse.of_diagonal(objective, hessian), objective.frame, self._common)
+        else:
+            whole = Whole(self._minimum.inverse, self._minimum.frame, self._common)
         return lambda v: whole.solve(v.reshape(-1, 1)).reshape(v.shape)
 
     def _state(self) -> str:
@@ -272,5 +304,4 @@ def logistic(
     counts, weights = _tally(rows, len(classes))
     model._check_classes(counts > 0, weights, "In these data")
     with rows.unwatched():
-        objective = model._objective(rows)
-        return model._holding(rows, minimise(objective, objective.cold()))
+        return model._refitted(rows)

@@ -90,6 +90,19 @@ def test_a_costly_factor_is_built_only_for_a_tiny_penalty(alpha, factored):
     assert np.abs(step).max() <= 1e-8
 
 
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_empty_columns_are_left_out_of_the_search(classes, intercept):
+    X, y = documents(30, 12, classes)
+    hashed = sp.csr_array((X.data, 9 * X.indices + 1, X.indptr), shape=(30, 120))
+    model = lv.logistic(hashed, y, intercept=intercept).forget([0, 1])
+    assert model._minimum is None
+    assert_refit(model, hashed[2:].toarray(), y[2:], intercept=intercept)
+    hashed.data[hashed.indptr[7]] += 1
+    with pytest.raises(ValueError, match="Row 7 of X has changed"):
+        model.forget([2])
+
+
 def test_dask_x_is_read_into_memory_unless_it_is_huge():
     da = pytest.importorskip("dask.array")
     X, y = documents(60, 5, 3)

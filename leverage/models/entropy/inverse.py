@@ -74,7 +74,8 @@ class Diagonal(Factor):
         width, p = self.units.shape
         given = rows.reshape(len(rows), max(width - 1, 1), p)
         out = np.concatenate([given, -given.sum(axis=1, keepdims=True)][:width], axis=1)
-        out -= out[..., :1] * self.means
+        for own, means in zip(out.swapaxes(0, 1), self.means, strict=True):
+            own -= own[:, :1] * means
         out /= self.units
         return out.reshape(len(rows), width * p)
 

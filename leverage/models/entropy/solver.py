@@ -218,7 +218,8 @@ class Search:
             self.moved, self.age = max(self.moved, self._moved(ahead)), self.age + 1
             if (np.abs(length * step) <= EPS * np.abs(here.theta)).all():
                 self.moved = 1.0  # no step is possible, which counts as a stall
-        self.secants.learn(centred(ahead.theta - here.theta), ahead.gradient - here.gradient)
+        if self.dense:  # otherwise the next step is Newton's
+            self.secants.learn(centred(ahead.theta - here.theta), ahead.gradient - here.gradient)
         self.here, self.age, self.spent = ahead, self.age + 1, self.spent + 1
         self.strayed, self.stale = self.strayed * self.moved, self.stale * self.moved
         self.plain = plain
