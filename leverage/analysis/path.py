@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from leverage.analysis.held_out.choose import exact_route
-from leverage.analysis.held_out.penalties import Tall, wide_squares
+from leverage.analysis.held_out.penalties import Tall
+from leverage.analysis.held_out.wide_path import wide_squares
 from leverage.data import checks
 from leverage.data.groups import Groups
 from leverage.data.tables import Tabular, cell
@@ -55,7 +56,7 @@ def _decomposed(model: Ridge, groups: Groups, alphas: Array, orthogonal: bool) -
     n, d = model._rows.shape
     with suppress(np.linalg.LinAlgError):
         # Near d = n every leverage is close to 1, so that 1 − h keeps its digits only in the rows.
-        if d > 0.9 * n and not model._rows.distributed:
+        if d > (0.9 if orthogonal else 0.7) * n and not model._rows.distributed:
             problem = Problem(
                 model._rows, float(alphas[0]), Frame.around(model._rows, bool(model._lead))
             )
@@ -68,7 +69,7 @@ def _decomposed(model: Ridge, groups: Groups, alphas: Array, orthogonal: bool) -
 def _squares(model: Ridge, groups: Groups, alphas: Array) -> Array:
     """The held-out squares for rising penalties."""
     out = _decomposed(model, groups, alphas, False)
-    if (left := np.isnan(out)).sum() > 2:
+    if (left := np.isnan(out)).any():
         out[left] = _decomposed(model, groups, alphas[left], True)
     # A larger penalty to start from loses fewer digits, so the upper half gets another try.
     lower, upper = np.array_split(np.flatnonzero(np.isnan(out)), 2)

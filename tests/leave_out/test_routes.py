@@ -11,6 +11,7 @@ from leverage.analysis.held_out import newton, penalties
 from leverage.analysis.held_out.dual import Dual, RowInverse
 from leverage.analysis.held_out.primal import Primal
 from leverage.analysis.held_out.refine import refined
+from leverage.analysis.held_out.wide_path import wide_squares
 from leverage.data.groups import Groups
 from leverage.models.logistic import Logistic
 from tests.leave_out.standard import assert_same, check_path
@@ -120,7 +121,7 @@ def path_of(case, grouped, orthogonal, alphas):
     model = replace(case, alpha=alphas[0]).fit("qr" if orthogonal else "auto")
     groups = Groups.of(LABELS if grouped else None, model._rows)
     if case.X.shape[1] > len(case.X):
-        return penalties.wide_squares(model._solution.problem, groups, alphas, orthogonal)
+        return wide_squares(model._solution.problem, groups, alphas, orthogonal)
     return penalties.Tall(model._solution, model._rows, alphas).squares(groups)
 
 

@@ -23,7 +23,20 @@ from leverage.linalg.stacks import inverted
 from leverage.models.ridge import Ridge
 
 
-def _columns(problem: Problem) -> Iterator[Array]:
+def roots(problem: Problem) -> Array:
+    """(n, 1), √weight."""
+    y, weights = problem.rows.targets()
+    return (np.ones(len(y)) if weights is None else np.sqrt(weights))[:, None]
+
+
+def kernel_of(problem: Problem) -> Array:
+    """XXᵀ for the centred rows times √weight."""
+    root = roots(problem)
+    kernel = _products(problem, root[:, 0] ** 2)[0]
+    return root * kernel * root.T if problem.rows.weighted else kernel
+
+
+def columns(problem: Problem) -> Iterator[Array]:
     """The centred rows times √weight, a few columns at a time."""
     (n, _), shift, start = problem.rows.shape, problem.frame.x_shift, 0
     weights = problem.rows.targets()[1]
@@ -55,19 +68,18 @@ class RowInverse:
     @classmethod
     def of(cls, problem: Problem, orthogonal: bool) -> "RowInverse":
         """`LinAlgError` if the rows are dependent and there is no penalty to hold them."""
-        (n, d), (y, weights) = problem.rows.shape, problem.rows.targets()
-        root = (np.ones(n) if weights is None else np.sqrt(weights))[:, None]
+        (n, d), y, root = problem.rows.shape, problem.rows.targets()[0], roots(problem)
         ones = root[:, : problem.frame.lead]
         # Centred rows are dependent. A column of ones cures that, and the constraint ignores it.
         if orthogonal:
             upper = np.zeros((n, n))
-            for x in _columns(problem):
+            for x in columns(problem):
                 upper = triangle(np.concatenate([upper, x.T]))
             size = np.linalg.norm(upper) / (n**0.5 * np.linalg.norm(root))
             stacked = np.concatenate([upper, size * ones.T, problem.alpha**0.5 * np.eye(n)])
             factor = Triangular.of(triangle(stacked))
         else:
-            kernel = root * _products(problem, root[:, 0] ** 2)[0] * root.T
+            kernel = kernel_of(problem)
             kernel += kernel.trace() / (n * np.square(root).sum()) * (ones @ ones.T)
             factor = cholesky(kernel, problem.alpha)
         white = factor.whiten(np.eye(n))
@@ -171,7 +183,7 @@ class Dual(ExactRoute):
     def variances(self) -> Array:
         if not self.model.alpha:
             return np.full((self.problem.size, 1), np.nan)
-        seen = [norms(self.rowwise.white.T @ x) ** 2 for x in _columns(self.problem)]
+        seen = [norms(self.rowwise.white.T @ x) ** 2 for x in columns(self.problem)]
         origin = self.frame.design(np.zeros((self.frame.lead, self.rows.shape[1])))
         first = [norms(self.solution.factor.whiten(row[None]).T) ** 2 for row in origin]
         return np.concatenate([*first, (1 - np.concatenate(seen)) / self.model.alpha])[:, None]

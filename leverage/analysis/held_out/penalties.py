@@ -11,15 +11,12 @@ import numpy as np
 
 from leverage.analysis.held_out.base import BLOCK
 from leverage.analysis.held_out.batch import Batch, Layout, Stack
-from leverage.analysis.held_out.dual import RowInverse
 from leverage.analysis.held_out.reader import Reader
 from leverage.data.groups import Groups
 from leverage.data.rows import Rows
 from leverage.linalg.arrays import EPS, Array, norms
-from leverage.linalg.problem import Problem
 from leverage.linalg.solution import Solution
-from leverage.linalg.spectrum import Spectrum
-from leverage.linalg.stacks import inflate, inverted, outers
+from leverage.linalg.stacks import inflate, outers
 
 PROMISE = 1e-11
 """The estimated relative error up to which a sum of squares is trusted."""
@@ -137,37 +134,3 @@ class Tall:
         drift += EPS * root * np.linalg.norm(solution.theta[lead:]) / self.rank**0.5
         defect = svd + 2 * unit * (1 + (gain if solution.orthogonal else gain**2))
         return drift, defect, EPS * (size(scale[..., None] * self.thetas) + gain * residual / 4)
-
-
-def wide_squares(problem: Problem, groups: Groups, alphas: Array, orthogonal: bool) -> Array:
-    """`Tall.squares` in the n rows, where G becomes G(I + δG)⁻¹."""
-    rowwise, n = RowInverse.of(problem, orthogonal), len(groups.codes)
-    if orthogonal:
-        basis, singular, _ = np.linalg.svd(rowwise.white)
-        values = singular**2
-    else:
-        values, basis = Spectrum.of_matrix(rowwise.white @ rowwise.white.T)
-    values, basis = values[: n - problem.frame.lead], basis[:, : n - problem.frame.lead]
-    damping = 1 / (1 + np.outer(values, alphas - problem.alpha))
-    shrunk, along = values[:, None] * damping, basis.T @ rowwise.targets
-    duals = np.moveaxis(np.tensordot(basis, shrunk[..., None] * along[:, None], 1), 1, 0)
-    power, squared = norms(along.T) ** 2, basis**2
-    # The error of each row's dual, from the factorisation and then from the decomposition.
-    energy, size = np.sqrt(power @ shrunk), np.linalg.norm(rowwise.reach * duals, axis=(1, 2))
-    by_row = np.sqrt(squared @ ((rowwise.reach[:, 0] ** 2 @ squared)[:, None] * shrunk**2))
-    noise = rowwise.noise(energy, size, by_row, np.sqrt(squared @ shrunk))
-    first = damping * (np.sqrt(values[0] * values)[:, None] if orthogonal else values[0])
-    for left, right in ((first, damping), (damping, first)):
-        noise += 2 * EPS * np.sqrt(squared @ left**2 * (power @ right**2) / n)
-    # The decomposition errs in G itself too, whose entries are tiny for a row far above the others.
-    blur = EPS * np.sqrt(squared @ first**2 * (squared @ damping**2) / n)
-    total, error = np.zeros((2, len(alphas)))
-    for _, ranks in groups.batches(max(BLOCK // n, 1)):
-        for some, block in outers(basis[ranks], shrunk):
-            inverse, condition = inverted(block)
-            squares = np.square(inverse @ duals[some][:, ranks]).sum(axis=(2, 3))
-            off = noise.T[some][:, ranks] + blur.T[some][:, ranks] * np.sqrt(squares)[..., None]
-            lost = np.linalg.norm(inverse * off[:, :, None], axis=(2, 3))
-            total[some] += squares.sum(axis=1)
-            error[some] += 2 * (np.sqrt(squares) * lost + EPS * condition * squares).sum(axis=1)
-    return np.where(error <= PROMISE * total, total, np.nan)
