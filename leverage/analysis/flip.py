@@ -1,22 +1,19 @@
 """Few rows whose removal flips a coefficient or a prediction."""
 
-from bisect import bisect_left
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from leverage.analysis.leave_out import checked, leave_out
+from leverage.analysis.held_out.search import Search
+from leverage.analysis.leave_out import checked
 from leverage.data import checks
 from leverage.data.groups import Groups
 from leverage.data.tables import Tabular, cell
 from leverage.linalg.arrays import Array, frozen
 from leverage.linalg.problem import Frame
 from leverage.models.linear import Linear
-
-WORK = 4e9
-"""Operations that the search may spend on rankings beyond the few that it needs."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,106 +57,6 @@ class FlipSet(Tabular):
 
     def _columns(self) -> dict[str, Array]:
         return {"group" if self.grouped else "id": self.ids}
-
-
-class State(NamedTuple):
-    """The groups removed so far, the model without them, and how far it has yet to go."""
-
-    removed: tuple[int, ...]
-    model: Linear
-    gap: float
-
-
-class Search:
-    """For few groups whose removal takes ⟨direction, θ⟩ below `goal`."""
-
-    def __init__(self, model: Linear, groups: Groups, direction: Array, goal: float) -> None:
-        self.model, self.groups, self.direction = model, groups, direction
-        # A value that merely lands on the goal must not cross it by rounding.
-        self.goal = goal - 1e-11 * np.abs(direction * model._theta).sum()
-        self.start = State((), model, float(np.vdot(direction, model._theta) - self.goal))
-        size = model._theta.size
-        self.budget = int(WORK / (1e7 + model.n * size * (min(size, model.n) + 300)))
-        targets, weights = model._rows.targets()
-        self.kinds = np.zeros(model.n) if model.classes is None else targets[:, 0]
-        if model.classes is None and model._labels is not None:  # ridge on targets of ±1
-            self.kinds = model._picks(model._shaped(targets))
-        self.weighty = np.ones(model.n, dtype=bool) if weights is None else weights > 0
-
-    def _kept(self, removed: Any) -> Array:
-        return ~np.isin(self.groups.codes, removed)
-
-    def without(self, state: State, more: Array) -> State:
-        """After an exact deletion. One that takes the last row of a class gets nowhere."""
-        removed = (*state.removed, *more.tolist())
-        if len(
-            np.setdiff1d(self.kinds[self.weighty], self.kinds[self.weighty & self._kept(removed)])
-        ):
-            return State(removed, state.model, np.inf)
-        model = state.model.forget(self.groups.mask(more, self.model._rows))
-        return State(removed, model, float(np.vdot(self.direction, model._theta) - self.goal))
-
-    def ranked(self, state: State) -> tuple[Array, Array]:
-        """The groups whose removal alone would help, the best first, and by how much."""
-        kept = self._kept(state.removed)
-        codes = self.groups.codes[kept]
-        if state.gap == np.inf or np.ptp(codes[self.weighty[kept]]) == 0:
-            return codes[:0], np.empty(0)
-        out = leave_out(state.model, codes if self.groups.given else None)
-        gains = out._route.along(self.direction)
-        order = np.argsort(-gains, kind="stable")[: np.count_nonzero(gains > 0)]
-        return np.unique(codes)[order], gains[order]
-
-    def prefix(self, state: State, order: Array) -> State:
-        """Remove all of `order`; if that crosses the goal, only as many as bisection needs."""
-        whole = self.without(state, order)
-        if whole.gap >= 0:
-            return whole
-        sizes = range(1, len(order))
-        place = bisect_left(sizes, True, key=lambda k: self.without(state, order[:k]).gap < 0)
-        return self.without(state, order[: place + 1]) if place < len(sizes) else whole
-
-    def greedy(self, most: int) -> State | None:
-        """Take the best, and rank again: after each one, or after a share of a long way."""
-        state, pace = self.start, max(self.budget // 4, 6)
-        while state.gap >= 0:
-            order, gains = self.ranked(state)
-            if not len(order) or len(state.removed) >= most:
-                return None
-            needed = int(np.searchsorted(np.cumsum(gains), state.gap))
-            count = min(1 + needed // pace, most - len(state.removed))
-            ahead = self.prefix(state, order[:count])
-            if ahead.gap == np.inf:
-                ahead = self.without(state, order[:1])
-            state = ahead
-        return state
-
-    def one_shot(self, most: int) -> State | None:
-        """The first ranking alone, which sometimes avoids a turn that `greedy` takes."""
-        order = self.ranked(self.start)[0][:most]
-        return state if len(order) and (state := self.prefix(self.start, order)).gap < 0 else None
-
-    def beam(self, most: int) -> State | None:
-        """Follow several of the best sets of each size, as far as the budget allows."""
-        width, states = min(self.budget // most, 24), [self.start]
-        for _ in range(most if width > 1 else 0):
-            options = {}
-            for state in states:
-                order, gains = self.ranked(state)
-                for group, gain in zip(order[:width], gains, strict=False):
-                    options[frozenset((*state.removed, group))] = (state.gap - gain, state, group)
-            best = sorted(options.values(), key=lambda option: option[0])[:width]
-            states = [self.without(state, np.array([group])) for _, state, group in best]
-            if crossed := [state for state in states if state.gap < 0]:
-                return min(crossed, key=lambda state: state.gap)
-        return None
-
-    def best(self, most: int) -> State | None:
-        found = None
-        for method in (self.greedy, self.one_shot, self.beam):
-            if most and (state := method(most)):
-                found, most = state, len(state.removed) - 1
-        return found
 
 
 def _place(value: Any, name: str, labels: Any, count: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from leverage.analysis.held_out.choose import exact_route
+from leverage.analysis.held_out.choose import route_for
 from leverage.analysis.held_out.exact import ExactRoute
 from leverage.analysis.held_out.newton import OneStep
 from leverage.data import checks
@@ -14,7 +14,6 @@ from leverage.data.groups import Groups
 from leverage.data.tables import Ranking, Tabular, quality
 from leverage.linalg.arrays import Array, check_size, frozen
 from leverage.models.linear import Linear
-from leverage.models.logistic import Logistic
 from leverage.models.ridge import Ridge
 
 
@@ -34,10 +33,7 @@ class LeaveOut(Tabular):
 
     @cached_property
     def _route(self) -> ExactRoute | OneStep:
-        if isinstance(self.model, Ridge):
-            return exact_route(self.model, self._groups)
-        assert isinstance(self.model, Logistic)
-        return OneStep(self.model, self._groups, self._chosen)
+        return route_for(self.model, self._groups, self._chosen)
 
     @property
     def exact(self) -> bool:

@@ -143,11 +143,12 @@ class Logistic(Linear):
     def _without(self, gone: Rows, rest: Rows, ranks: Array) -> Self:
         """Start from the stored gradient and factor, less the share of these rows."""
         known = self._minimum
-        if known is None or known.inverse.rough or len(gone) > len(rest):
+        if known is None or len(gone) > len(rest):
             return self._refitted(rest)
-        objective = self._objective(rest, known.frame)
         lost = Objective(gone, self.alpha, known.frame, self._free, self._width)
-        inverse = None
+        if known.inverse.rough:
+            return self._refitted(rest)
+        objective, inverse = self._objective(rest, known.frame), None
         if known.frame is objective.frame and factorable(objective):
             inverse = known.inverse.without(lost, ranks, min(factor_costs(objective, FINE)))
         if inverse is None:
@@ -176,7 +177,7 @@ class Logistic(Linear):
         narrow = Rows.restored(state | {"x": state["x"][:, columns]})
         places = np.concatenate([np.arange(self._lead), self._lead + columns])
         with narrow.unwatched():
-            model = replace(self, _theta=self._theta[places])._refitted(narrow)
+            model = replace(self, _rows=narrow, _theta=self._theta[places])._refitted(narrow)
         theta[places] = model._theta
         return replace(model, _rows=rows, _theta=theta, _minimum=None)
 

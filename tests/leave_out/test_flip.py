@@ -43,7 +43,7 @@ def test_as_small_as_exhaustive_search(seed):
 
 
 def test_never_larger_than_a_one_shot_ranking_on_real_data(monkeypatch):
-    monkeypatch.setattr("leverage.analysis.flip.WORK", 4e8)
+    monkeypatch.setattr("leverage.analysis.held_out.search.WORK", 4e8)
     X, y = load_diabetes(return_X_y=True)
     model, sizes = lv.ridge(X, y, 0), []
     for column, coef in enumerate(model.coef):

@@ -155,7 +155,7 @@ def test_wide_x_takes_the_same_steps_in_the_span_of_its_rows(
 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_a_flip_set_among_far_more_words_than_a_hessian_could_hold(classes, monkeypatch):
-    monkeypatch.setattr("leverage.analysis.flip.WORK", 0)
+    monkeypatch.setattr("leverage.analysis.held_out.search.WORK", 0)
     X, y = documents(61, 25_000, classes, words=100)
     model, row = lv.logistic(X[:60, :-1], y[:60]), X[[60], :-1]
     flip = lv.flip_set(model, at=row)

@@ -5,7 +5,7 @@ import pytest
 from sklearn.linear_model import RidgeClassifier
 
 import leverage as lv
-from leverage.analysis.flip import Search, State
+from leverage.analysis.held_out.search import Search, State
 from leverage.data.groups import Groups
 from tests.leave_out.test_flip import problem, refit
 
@@ -24,7 +24,7 @@ def test_every_search_does_what_a_loop_of_refits_does(seed):
         helpful = [row for row in range(16) if row not in gone and gap([*gone, row]) < gap(gone)]
         return sorted(helpful, key=lambda row: gap([*gone, row]))
 
-    order, gains = search.ranked(search.start)
+    order, gains, _ = search.ranked(search.start)
     assert order.tolist() == ranking([])
     assert gains == pytest.approx([gap([]) - gap([row]) for row in order])
     greedy = []

@@ -77,16 +77,16 @@ def test_groups_just_past_the_tolerance_are_refined_without_a_dense_qr(monkeypat
     rng = np.random.default_rng(0)
     X, y, labels = one_hot(rng, 2000, 200, 40)[0], rng.standard_normal(2000), np.arange(2000) // 50
     truth = lv.leave_out(lv.ridge(X.toarray(), y), labels)
-    assert not truth._route.known
+    assert not truth._route.mended
     monkeypatch.setattr("leverage.analysis.held_out.primal.TOLERANCE", 0.0)
     out = lv.leave_out(lv.ridge(X, y), labels)
-    assert len(out._route.known) == 40
+    assert len(out._route.mended) == 40
     assert not out._route.solution.orthogonal
     assert_same(out, truth)
 
 
 def test_a_flip_set_at_a_sparse_row(monkeypatch):
-    monkeypatch.setattr("leverage.analysis.flip.WORK", 1e8)
+    monkeypatch.setattr("leverage.analysis.held_out.search.WORK", 1e8)
     rng = np.random.default_rng(0)
     X, y = one_hot(rng, 300, 70)[0], rng.standard_normal(300)
     model = lv.ridge(X, y)

@@ -1,7 +1,7 @@
 """What a route to the left-out models provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ class Route(ABC):
         distance: (G, c), ΔθᵀHΔθ; (G, 1) where the outputs share one loss.
         lost: (G,), whether the other rows leave some direction of θ undetermined.
         known: The change in θ, (p, c), of the groups that did not take the shortcut.
+        later: Gives the same for those whose change alone needs a slower route.
     """
 
     outputs: Array
@@ -38,6 +39,12 @@ class Route(ABC):
         self.weights = np.ones(model.n) if weights is None else weights
         self.lost = np.zeros(len(groups), dtype=bool)
         self.known: dict[int, Array] = {}
+        self.later: Callable[[], dict[int, Array]] = dict
+
+    @cached_property
+    def mended(self) -> dict[int, Array]:
+        """All the changes that do not come from the shortcut."""
+        return self.later() | self.known
 
     @abstractmethod
     def _changes(self) -> Iterator[tuple[Array, Array]]:
@@ -50,23 +57,20 @@ class Route(ABC):
     def changes(self) -> Iterator[tuple[Array, Array]]:
         """Blocks of group numbers (k,), with θ minus the θ without each of them, (k, p, c)."""
         known = np.zeros(len(self.groups), dtype=bool)
-        known[list(self.known)] = True
+        known[list(self.mended)] = True
         for which, change in self._changes():
             for place in np.flatnonzero(known[which]):
-                change[place] = self.known[which[place]]
+                change[place] = self.mended[which[place]]
             yield which, change
 
+    @abstractmethod
     def _along(self, direction: Array) -> Array:
         """`along` by the shortcut."""
-        out = np.empty(len(self.groups))
-        for which, change in self._changes():
-            out[which] = np.einsum("kpc,pc->k", change, direction)
-        return out
 
     def along(self, direction: Array) -> Array:
         """(G,), the inner product of each change with a direction of shape (p, c)."""
         out = self._along(direction)
-        out[list(self.known)] = [np.vdot(change, direction) for change in self.known.values()]
+        out[list(self.mended)] = [np.vdot(change, direction) for change in self.mended.values()]
         return out
 
     def scatter(self) -> Array:

@@ -174,11 +174,15 @@ class Dual(ExactRoute):
             steps[:lead] = duals[:lead]
             yield which, self.frame.unshifted(steps).reshape(-1, len(which), c).swapaxes(0, 1)
 
-    def _along(self, direction: Array) -> Array:
+    def response(self, direction: Array) -> Array:
         direction, lead = self._in_frame(direction), self.frame.lead
         moved = self.problem.outputs(np.concatenate([0 * direction[:lead], direction[lead:]]))
-        moved = self.inverse @ (self.root * moved) + self.rowwise.level.T @ direction[:lead]
-        return self.groups.sums(np.einsum("ic,ic->i", moved, self.pushes))
+        return np.asarray(
+            self.inverse @ (self.root * moved) + self.rowwise.level.T @ direction[:lead]
+        )
+
+    def leverages(self, ranks: Array) -> Array:
+        return np.asarray(-self.model.alpha * self.inverse[ranks])
 
     def variances(self) -> Array:
         if not self.model.alpha:

@@ -60,6 +60,18 @@ class ExactRoute(Route):
     def _spent(self) -> Array:
         """The residual degrees of freedom that go with each row, under a penalty."""
 
+    @abstractmethod
+    def response(self, direction: Array) -> Array:
+        """(n, c), √w aH⁻¹ direction for each design row a."""
+
+    @abstractmethod
+    def leverages(self, ranks: Array) -> Array:
+        """(k, n), these rows of the hat matrix, apart from their diagonal entries."""
+
+    def _along(self, direction: Array) -> Array:
+        force = -np.sqrt(self.weights)[:, None] * self.residual
+        return self.groups.sums(np.einsum("ic,ic->i", self.response(direction), force))
+
     def _in_frame(self, direction: Array) -> Array:
         """The weights on θ in the frame that these weights are on θ as the caller has it."""
         if self.frame.x_shift is None:

@@ -4,6 +4,7 @@ A group of sparse rows uses few columns, so its kernel needs only a small block 
 cost does not grow with p.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -41,11 +42,13 @@ class Inverse:
 
     Attributes:
         plain: Whether H is well enough conditioned to write out its inverse.
+        entries: About how many X stores. Past p²/20, W alone is slower than H⁻¹ is to build.
     """
 
     factor: Factor
     p: int
     plain: bool
+    entries: int
 
     @cached_property
     def rank(self) -> int:
@@ -62,7 +65,7 @@ class Inverse:
     def _matrix(self) -> Array:
         if not isinstance(self.factor, Triangular):
             return np.asarray(self._root @ self._root.T)
-        upper = lapack.dpotri(self.factor.upper.T, lower=1)[0].T
+        upper = lapack.dlauum(self._root.T, lower=1)[0].T
         return np.asarray(upper + np.triu(upper, 1).T)
 
     def white(self, stack: Stack) -> Array:
@@ -71,15 +74,18 @@ class Inverse:
             return stack.times(self._root)
         return stack.stacked(self.factor.whiten(stack.dense))
 
-    def kernel(self, stack: Stack) -> tuple[Array, Array]:
-        """(k, m, m), AH⁻¹Aᵀ; and (k, m), the size of the terms that sum to its diagonal."""
-        if self.plain and stack.thin and (local := _local(stack)):
+    def kernels(self, stack: Stack) -> Iterator[tuple[Array, Array]]:
+        """(k, m, m), AH⁻¹Aᵀ; and (k, m), the size of the terms that sum to its diagonal.
+
+        Where there is a quicker way whose terms may cancel, that comes first.
+        """
+        if self.plain and stack.thin and 20 * self.entries > self.p**2 and (local := _local(stack)):
             rows, support = local
             block = self._matrix[support[:, :, None], support[:, None]]
             terms = np.einsum("kms,kms,kss->km", rows, rows, block)
-            return rows @ block @ rows.mT, terms
+            yield rows @ block @ rows.mT, terms
         kernel = outer(self.white(stack))
-        return kernel, np.einsum("kii->ki", kernel)
+        yield kernel, np.einsum("kii->ki", kernel)
 
     def solved(self, stack: Stack, force: Array) -> Array:
         """(k, p, c), H⁻¹Aᵀ force for each group."""

@@ -5,7 +5,8 @@ are (I − ZZᵀ)⁻¹e. The solution's probes say how many digits that loses fo
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -39,12 +40,15 @@ class Shortcut:
             trace = np.einsum("kii->k", hat)
             return by_row, np.array([slack, trace, trace])
         (stack,) = batch.stacks()
+        images, root = stack.times(self.columns), stack.root
+        residual = root * (images[..., : stack.y.shape[2]] - stack.y)
         # The kernel is without weights, so that a row may have none.
-        (kernel, terms), root = self.inverse.kernel(stack), stack.root
-        images, hat = stack.times(self.columns), root * kernel * root.mT
-        inflated, slack = inflate(hat, root * (images[..., : stack.y.shape[2]] - stack.y))
+        for kernel, sizes in self.inverse.kernels(stack):
+            inflated, slack = inflate(hat := root * kernel * root.mT, residual)
+            terms = np.einsum("ki,ki->k", root[..., 0] ** 2, sizes)
+            if (8 * EPS * terms <= TOLERANCE * slack).all():
+                break
         by_row = np.concatenate([kernel @ (root * inflated), images], axis=2)
-        terms = np.einsum("ki,ki->k", root[..., 0] ** 2, terms)
         return by_row, np.array([slack, np.einsum("kii->k", hat), terms])
 
     def _moments(self, stack: Stack) -> tuple[Array, Array]:
@@ -80,6 +84,7 @@ class Primal(ExactRoute):
 
     Attributes:
         doubtful: (G,), the groups for which it may be less accurate than `TOLERANCE`.
+        blurred: (G,), those of them whose outputs and statistics are sure, but not their change.
         mild: (G,), those whose removal changes neither the curvature nor the objective by much.
             For them it is as good as the factorisation of a refit.
     """
@@ -87,7 +92,7 @@ class Primal(ExactRoute):
     def __init__(self, model: Ridge, groups: Groups, solution: Solution) -> None:
         super().__init__(model, groups, solution)
         self.factor, c, p = solution.factor, model._width, self.problem.size
-        self.inverse = Inverse(self.factor, p, not solution.orthogonal)
+        self.inverse = Inverse(self.factor, p, not solution.orthogonal, self.rows.entries)
         self.probes = solution.probes[:, : 2 * PROBES]  # no row sees noise in a null space
         self.height = max(BLOCK // p, min(p, 1024 if self.rows.sparse else 256))
         width = max(self.height, self.inverse.rank)
@@ -122,17 +127,26 @@ class Primal(ExactRoute):
         held = np.sqrt(self._summed(self.residual, self.residual))
         u = solution.noise[0] + solution.unit * (share * held if solution.orthogonal else step)
         v = solution.noise[1] + solution.unit * (step if solution.orthogonal else 0.0)
-        own = EPS * (share * size + terms[:, None] * held)
+        own = EPS * (self._terms(share * size) + terms[:, None] * held)
         outputs = (u * column + v * target + own) * (5 / self.slack[:, None] - 3)
         reach = norms(solution.scale[:, None] * self.probes).reshape(2, PROBES).mean(axis=1)
         coef = (u - solution.noise[0]) * reach[0] + (v - solution.noise[1]) * reach[1]
         coef = (coef + column * outputs) * self._exposure(size)
-        sure = (outputs <= TOLERANCE * self._size()) & (coef <= TOLERANCE * (size + step))
+        sure = outputs <= TOLERANCE * self._size()
         kept = self.objective >= self.total / 100
         if not self.groups.given:  # the statistics of a row divide by these two
             sure &= kept & (solution.unit <= TOLERANCE * self.slack)[:, None]
-        self.doubtful = ~sure.all(axis=1)
+        self.doubtful = ~(sure & (coef <= TOLERANCE * (size + step))).all(axis=1)
+        self.blurred = self.doubtful & (sure & kept).all(axis=1)
         self.mild = (self.slack >= 0.25) & kept.all(axis=1)
+
+    def _terms(self, limit: Array) -> Array:
+        """(G, c), the size of the terms that sum to a group's outputs, or this limit on it."""
+        if not self.rows.sparse:  # a sparse row meets few coefficients, so the limit is far off
+            return limit
+        squares = self.solution.theta**2
+        rows = np.concatenate([self.frame.times(b.x**2, squares) for b in self.problem.blocks()])
+        return np.sqrt(self.groups.sums(self.weights[:, None] * rows))
 
     def _exposure(self, size: Array) -> Array:
         """(c,), how much more of the coefficients an error is than of them in scaled columns."""
@@ -147,23 +161,30 @@ class Primal(ExactRoute):
         )
 
     def _force(self) -> Array:
-        """(n, c), whose product with H⁻¹Aᵀ over a group is its change; 0 if that is `known`."""
+        """(n, c), whose product with H⁻¹Aᵀ over a group is its change; 0 if that is `mended`."""
         force = -self.weights[:, None] * self.residual
-        force[np.isin(self.groups.codes, list(self.known))] = 0.0
+        force[np.isin(self.groups.codes, list(self.mended))] = 0.0
         return np.asarray(force)
 
     def _changes(self) -> Iterator[tuple[Array, Array]]:
         for which, _, change in self.reader.each(partial(_change, self.inverse, self._force())):
             yield which, change
 
-    def _along(self, direction: Array) -> Array:
+    def response(self, direction: Array) -> Array:
         moved = self.problem.outputs(self.factor.solve(self._in_frame(direction)))
-        return self.groups.sums(np.einsum("ic,ic->i", moved, self._force()))
+        return np.asarray(np.sqrt(self.weights)[:, None] * moved)
+
+    def leverages(self, ranks: Array) -> Array:
+        """They only propose rows for a real deletion, so X is not checked again."""
+        rows, root = replace(self.rows, store=copy(self.rows.store)), np.sqrt(self.weights)
+        rows.store.watched = False
+        solved = self.factor.solve(self.frame.design(rows.take(ranks).x).T * root[ranks])
+        return np.asarray(root * replace(self.problem, rows=rows).outputs(solved).T)
 
     def scatter(self) -> Array:
         change = partial(_change, self.inverse, self._force())
         total = self.reader.total(lambda batch: scatter(change(batch)))
-        return total + scatter(np.array([*self.known.values()])) if self.known else total
+        return total + scatter(np.array([*self.mended.values()])) if self.mended else total
 
     def _spent(self) -> Array:
         squares, force = np.empty(len(self.groups)), np.sqrt(self.weights)[:, None]
