@@ -6,6 +6,7 @@ from sklearn.linear_model import RidgeClassifier
 
 import leverage as lv
 from leverage.analysis.held_out.search import Search, State
+from leverage.analysis.held_out.walk import walk
 from leverage.data.groups import Groups
 from tests.leave_out.test_flip import problem, refit
 
@@ -39,6 +40,54 @@ def test_every_search_does_what_a_loop_of_refits_does(seed):
     if state:
         assert list(state.removed) == order[: len(state.removed)].tolist()
         assert gap(state.removed) < 0 <= gap(state.removed[:-1])
+
+
+def searching(d, gap):
+    """With weights, an earlier deletion, and a direction over two of three outputs."""
+    rng = np.random.default_rng(0)
+    X, y, weights = rng.normal(2, 1, (15, d)), rng.normal(size=(15, 3)), rng.uniform(0.5, 2, 15)
+    model = lv.ridge(X, y, 0.5, sample_weight=weights).forget([3])
+    direction = np.outer(rng.normal(size=d + 1), [1, 0, -1])
+    goal = np.vdot(direction, model._theta) - gap
+    return Search(model, Groups.of(None, model._rows), direction, goal)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("d", [3, 30])
+def test_a_walk_takes_the_rows_that_new_rankings_would(d, width, monkeypatch):
+    search = searching(d, 1e3)
+    ranks, gap = walk(search._first.route, search.direction, search.start.gap, width, 4)
+    assert len(set(ranks)) == 4
+    assert gap == pytest.approx(search.without(search.start, ranks).gap, abs=1e-9)
+    search = searching(d, 1e3 - gap - 1e-6)
+    monkeypatch.setattr("leverage.analysis.held_out.search.walk", lambda *_: None)
+    search.budget = 4 * width if width > 1 else 100
+    assert set((search.beam if width > 1 else search.greedy)(4).removed) == set(ranks)
+
+
+def test_a_walk_that_a_real_deletion_contradicts_is_dropped(monkeypatch):
+    search = searching(3, 1.0)
+    state = search.walked(search.start, search._first.route, 1, 2)
+    lie = np.array(state.removed), state.gap - 1e-4
+    monkeypatch.setattr("leverage.analysis.held_out.search.walk", lambda *_: lie)
+    assert search.walked(search.start, search._first.route, 1, 2) is None
+
+
+def test_a_walk_stays_off_rows_of_leverage_one():
+    X, y = problem(0)
+    X[:, 1] = np.arange(14) == 5
+    search = Search(model := lv.ridge(X, y, 0), Groups.of(None, model._rows), np.eye(3, 1, -1), -9)
+    assert walk(search._first.route, search.direction, search.start.gap, 1, 3) is None
+
+
+@pytest.mark.parametrize("size", range(1, 7))
+def test_bisection_finds_the_shortest_prefix_that_crosses(size):
+    """The mean of 0, 1, …, 11 falls by ½ with each of its largest terms."""
+    model = lv.ridge(np.ones((12, 1)), np.arange(12.0), 0, intercept=False)
+    search = Search(model, Groups.of(None, model._rows), np.ones((1, 1)), 5.75 - size / 2)
+    state = search.prefix(search.start, np.arange(11, 6, -1))
+    assert state.removed == tuple(range(11, 6, -1))[:size]
+    assert (state.gap < 0) == (size <= 5)
 
 
 def test_a_ridge_classifier_keeps_every_class():

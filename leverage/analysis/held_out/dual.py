@@ -15,10 +15,10 @@ from leverage.analysis.held_out.base import BLOCK
 from leverage.analysis.held_out.exact import ExactRoute
 from leverage.data.groups import Groups
 from leverage.linalg.arrays import EPS, Array, norms, rounding
-from leverage.linalg.factors import Triangular, cholesky, triangle
+from leverage.linalg.factors import Factor, Triangular, cholesky, triangle
 from leverage.linalg.problem import Problem
 from leverage.linalg.solution import TOLERANCE, Solution
-from leverage.linalg.solvers.dual import _products
+from leverage.linalg.solvers.dual import Kernel, _products
 from leverage.linalg.stacks import inverted
 from leverage.models.ridge import Ridge
 
@@ -66,7 +66,7 @@ class RowInverse:
     orthogonal: bool
 
     @classmethod
-    def of(cls, problem: Problem, orthogonal: bool) -> "RowInverse":
+    def of(cls, problem: Problem, orthogonal: bool, fitted: Factor | None = None) -> "RowInverse":
         """`LinAlgError` if the rows are dependent and there is no penalty to hold them."""
         (n, d), y, root = problem.rows.shape, problem.rows.targets()[0], roots(problem)
         ones = root[:, : problem.frame.lead]
@@ -78,6 +78,8 @@ class RowInverse:
             size = np.linalg.norm(upper) / (n**0.5 * np.linalg.norm(root))
             stacked = np.concatenate([upper, size * ones.T, problem.alpha**0.5 * np.eye(n)])
             factor = Triangular.of(triangle(stacked))
+        elif isinstance(fitted, Kernel) and not fitted.dead.size:
+            factor = fitted.inverse
         else:
             kernel = kernel_of(problem)
             kernel += kernel.trace() / (n * np.square(root).sum()) * (ones @ ones.T)
@@ -109,7 +111,7 @@ class Dual(ExactRoute):
 
     def __init__(self, model: Ridge, groups: Groups, solution: Solution, orthogonal: bool) -> None:
         super().__init__(model, groups, solution)
-        self.rowwise = rowwise = RowInverse.of(self.problem, orthogonal)
+        self.rowwise = rowwise = RowInverse.of(self.problem, orthogonal, solution.factor)
         alpha, reach, self.root = model.alpha, rowwise.reach, np.sqrt(self.weights)[:, None]
         self.inverse = rowwise.white @ rowwise.white.T
         energy = rowwise.white.T @ rowwise.targets
@@ -177,9 +179,8 @@ class Dual(ExactRoute):
     def response(self, direction: Array) -> Array:
         direction, lead = self._in_frame(direction), self.frame.lead
         moved = self.problem.outputs(np.concatenate([0 * direction[:lead], direction[lead:]]))
-        return np.asarray(
-            self.inverse @ (self.root * moved) + self.rowwise.level.T @ direction[:lead]
-        )
+        level = self.rowwise.level.T @ direction[:lead]
+        return np.asarray(self.inverse @ (self.root * moved) + level)
 
     def leverages(self, ranks: Array) -> Array:
         return np.asarray(-self.model.alpha * self.inverse[ranks])

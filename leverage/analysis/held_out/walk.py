@@ -16,7 +16,7 @@ FRAIL = 1e-6
 def _best(ahead: Array, paths: list[tuple[int, ...]], width: int) -> list[tuple[int, int]]:
     """The paths and rows of the smallest finite entries of (paths, n), each set of rows once."""
     flat, count = ahead.ravel(), min(ahead.size, width * min(len(paths), 4))
-    places = np.argpartition(flat, count - 1)[:count] if count > 1 else flat.argmin()[None]
+    places = np.argpartition(flat, count - 1)[:count] if count > 1 else np.array([flat.argmin()])
     found: dict[frozenset[int], tuple[int, int]] = {}
     for place in places[np.argsort(flat[places])].tolist():
         if len(found) == width or flat[place] == np.inf:
@@ -58,10 +58,8 @@ def walk(
         new, root = np.arange(len(old)), np.sqrt(slack[old, rows])[:, None]
         earlier = history[new, None, :size, rows] @ history[:, :size]
         history[:, size] = column = (route.leverages(rows) + earlier[:, 0]) / root
-        values = (
-            values[old]
-            + (values[old, :, :, rows] / root[:, None])[..., None] * column[:, None, None]
-        )
+        own = values[old, :, :, rows] / root[:, None]
+        values = values[old] + own[..., None] * column[:, None, None]
         slack = slack[old] - column**2
         slack[new, rows] = np.inf  # so a row that has gone has no gain
     return np.array(paths[0], dtype=np.intp), float(gaps[0])
