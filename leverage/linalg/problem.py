@@ -81,8 +81,10 @@ class Problem:
     def _raw(self, rows: int) -> Iterator[Block]:
         if not self.rows.sparse:
             return self.rows.blocks(rows)
-        gaps = self.rows.shape[0] // (self.rows.entries + 1)  # empty rows add no terms to a sum
-        return self.rows.compressed(sparse.TERMS * min(max(gaps, 1), 8))
+        # Each block has a cost in d, and rows with few entries add few terms to a sum.
+        n, d = self.rows.shape
+        rows = n * max(d, sparse.TERMS) // (self.rows.entries + 1)
+        return self.rows.compressed(min(max(rows, sparse.TERMS), 8 * sparse.TERMS))
 
     def blocks(self, entries: int = 2 * CACHED, least: int = 8) -> Iterator[Block]:
         """Centred blocks, sparse if the rows are, and so small that their copies are small too."""

@@ -10,8 +10,9 @@ import scipy.sparse as sp
 import leverage as lv
 from leverage.linalg import arrays
 from leverage.linalg.solvers import iterative
-from tests.ridge.measures import estimate_ratio
+from tests.ridge.measures import coef_excess, estimate_ratio
 from tests.ridge.oracles import EPS, FLOOR, relative
+from tests.ridge.problems import hard
 from tests.ridge.test_estimates import strained
 from tests.ridge.test_routes import ordinary
 
@@ -40,7 +41,8 @@ def test_what_it_reports_are_bounds(cause, seed):
     assert estimate_ratio(model, exact) <= 1
     assert relative(white @ white.T, exact.leverage(F, F)) <= solution.leverage_error(rows, white)
     sharp, error = solution.residual(model._rows.take(case.rows), 1e-13)
-    assert relative(sharp, exact.residual(F, y)) <= error + 4 * EPS <= 1e-12
+    assert relative(sharp, exact.residual(F, y)) <= min(error + 4 * EPS, FLOOR)
+    assert error <= 1e-9
 
 
 @pytest.mark.parametrize("intercept", [False, True])
@@ -58,6 +60,14 @@ def test_an_early_stop_bounds_its_error_in_the_norm_of_h(intercept, share):
     assert (operator.bound(right) <= 2 * size).all()
     assert (miss <= left).all()
     assert (left <= np.minimum(10 * miss, share * operator.bound(right))).all()
+
+
+@pytest.mark.parametrize("seed", [42139, 41575, 40869])
+def test_a_null_space_or_a_large_residual_does_not_escape_the_error(seed):
+    case = hard(seed)
+    smaller = case.fit("cg").forget(case.rows, solver="cg")
+    assert coef_excess(smaller, case.retrained) <= 1
+    assert estimate_ratio(smaller, case.retrained) <= 1
 
 
 def test_a_correction_repairs_a_wrong_solution():

@@ -1,7 +1,7 @@
 """Conjugate gradients, for sparse X that is too long and too wide to factor cheaply.
 
 With the intercept eliminated, H is at least alpha·I. So a gradient g bounds the error of θ:
-‖δ‖_H ≤ ‖g‖/√alpha. The last gradient is taken in extra precision, which makes that bound hold.
+‖δ‖_H ≤ ‖g‖/√alpha. The last gradient is taken in extra precision, so rounding cannot hide any.
 """
 
 from dataclasses import dataclass, field, replace
@@ -85,7 +85,7 @@ class Operator:
             direction *= np.divide(current, previous, out=0 * current, where=previous > 0)
             direction += scaled
             image = x @ direction
-            if self.frame.lead:
+            for _ in range(2 * self.frame.lead):  # a mean left by rounding would reach a null space
                 image -= unit * _dots(unit, image)
             product = turned @ image + self.alpha * direction
             bend = _dots(direction, product)
@@ -130,11 +130,13 @@ class Iterate(Solution):
     """Its one kind of noise is the bound on ‖δ‖_H, and its probes have covariance at least H⁻¹.
 
     Attributes:
+        settled: Whether what the iteration has left of the error is within the tolerance.
         seconds: The estimated time of its fit.
         spent: That of each solve so far, shared with the solutions that follow by deletions.
     """
 
     factor: Implicit
+    settled: bool = False
     seconds: float = 0.0
     spent: list[float] = field(default_factory=list)
 
@@ -162,9 +164,12 @@ class Iterate(Solution):
         share = goal / replace(self, noise=before[None]).error
         step, left = operator.solve(descent, min(share, 0.1))
         sums = norms(self.scale[:, None] * self.theta) + residual * (1 + norms(self.scale) / root)
-        noise = left + self.defect * before + EPS * GAIN * sums
+        noise = (left + self.defect * before + EPS * GAIN * sums)[None]
         theta, tail = two_sum(self.theta, step + tail)
-        return replace(self, theta=theta, noise=noise[None]), tail
+        settled = replace(self, theta=theta, noise=noise).error <= TOLERANCE
+        # The rounding of each residual acts like an error in y, which any route would suffer.
+        noise = noise + EPS * residual / len(operator.root) ** 0.25
+        return replace(self, theta=theta, noise=noise, settled=settled), tail
 
     def affords(self, solves: int) -> bool:
         """Book a deletion and so many more solves, unless by now a factor would have cost less."""
@@ -224,7 +229,7 @@ def fit(problem: Problem) -> Solution:
         solution, tail = replace(solution, theta=theta), None
         for _ in range(3):
             solution, tail = solution._corrected(operator, tail, TOLERANCE / 2)
-            if solution.error <= TOLERANCE:
+            if solution.settled:
                 return replace(solution, seconds=operator.steps * cost)
         raise np.linalg.LinAlgError("conjugate gradients stalled")
     except np.linalg.LinAlgError:
