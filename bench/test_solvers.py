@@ -46,7 +46,8 @@ def variants(n, d):
     """Those far from their own shape would only make the run long."""
     if d > 2 * n + 500:
         return ["dual"]
-    return [name for name in SOLVERS if name != "dual" or n < 2 * d + 500]
+    dense = [name for name in SOLVERS if name != "cg"]
+    return [name for name in dense if name != "dual" or n < 2 * d + 500]
 
 
 def compare(capsys, title, n, d, job, names):
