@@ -135,6 +135,7 @@ def test_a_factor_takes_over_once_it_would_have_paid():
 
 def test_small_or_slowly_converging_problems_are_factored():
     assert lv.ridge(*words(100, 200)).solver == "dual"
+    assert lv.ridge(*words(700, 2_000, (40,))).solver == "dual"
     X, y = words(2_500, 800)
     assert lv.ridge(X, y, 0.0).solver != "cg"
     assert lv.ridge(X[:, :700] + 0.999 * X[:, 1:701], y, 1e-9).solver == "cholesky"
@@ -159,7 +160,7 @@ def test_past_the_size_of_a_factor(monkeypatch, tmp_path):
     split = lv.split(smaller, [1])
     monkeypatch.setattr(iterative, "MOST", 3)
     for job in (lambda: lv.ridge(X, y), lambda: split.K_rf):
-        with pytest.raises(lv.PrecisionError, match="did not converge"):
+        with pytest.raises(lv.PrecisionError, match="would not converge"):
             job()
 
 

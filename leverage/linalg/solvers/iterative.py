@@ -182,8 +182,8 @@ class Iterate(Solution):
 
 def _stalled() -> PrecisionError:
     return PrecisionError(
-        f"Conjugate gradients did not converge in {MOST:,} steps. Raise alpha or scale the "
-        "columns alike; or, if X is small enough to factor, pass solver='cholesky' or 'dual'."
+        f"Conjugate gradients would not converge in {MOST:,} steps. Raise alpha or bring the "
+        "columns near 1 in size. If X is small enough to factor, pass solver='cholesky' or 'dual'."
     )
 
 
@@ -203,8 +203,10 @@ def step_cost(problem: Problem, outputs: int) -> float:
 
 def pays(problem: Problem) -> bool:
     """Whether to try this route first."""
-    usable = problem.rows.sparse and problem.alpha > 0
-    return usable and factor_cost(problem) > USUAL * step_cost(problem, 1)
+    if not (problem.rows.sparse and problem.alpha):
+        return False
+    outputs = next(problem.rows.compressed(1)).y.shape[1]
+    return factor_cost(problem) > USUAL * step_cost(problem, outputs)
 
 
 def fit(problem: Problem) -> Solution:
