@@ -28,8 +28,9 @@ def _objective(
     """
     model, origin = local.original, local.retrained._theta
     free = projector(local, method)
-    known = local.preconditioner()
-    precondition = known and krylov.confined(known, free, 1 / model.n)
+    known, plain = local.preconditioner(), local.retain_curvature()
+    size = krylov.typical(flat(lambda v: plain(v) + model._penalise(v), origin.shape), origin.size)
+    precondition = known and krylov.confined(known, free, 1 / size)
 
     def expand(step: Array, rho: float) -> Expansion:
         forget, retain = (
@@ -39,7 +40,7 @@ def _objective(
         weight, slope = weights_at(local, method, losses), slopes_at(local, method, losses)
         h, f = retain.curvature(hessian=True), forget.curvature(weight, slope, hessian=True)
         times = flat(lambda v: h(v) + model._penalise(v) - rho * f(v), origin.shape)
-        times = krylov.confined(times, free, model.n)
+        times = krylov.confined(times, free, size)
         force = free(forget.gradient(weight))
         return Expansion(
             free(retain.gradient() + model._penalise(origin + step)) - rho * force,

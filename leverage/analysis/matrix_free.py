@@ -29,8 +29,9 @@ class MatrixFree(Approximate):
             free = partial(without, push.fixed)
             offset, start = (self.away - free(self.away)).ravel(), free(start)
             constant, slope = free(constant - h(offset)), free(slope + f(offset))
-            h, f = krylov.confined(h, free, self.h.n), krylov.confined(f, free, 0.0)
-            precondition = precondition and krylov.confined(precondition, free, 1 / self.h.n)
+            size = krylov.typical(h, len(slope))
+            h, f = krylov.confined(h, free, size), krylov.confined(f, free, 0.0)
+            precondition = precondition and krylov.confined(precondition, free, 1 / size)
         with explained(self.original):
             if push.weight is None and push.fixed is None:
                 top = self._top

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import linalg
 
-from leverage.linalg.arrays import Array
+from leverage.linalg.arrays import Array, gaussian
 
 Operator = Callable[[Array], Array]
 """A symmetric linear map of flat vectors."""
@@ -43,8 +43,17 @@ def _wrapped(times: Operator, size: int, positive: bool = False) -> linalg.Linea
     return linalg.LinearOperator((size, size), product, dtype=np.float64)
 
 
+def typical(times: Operator, size: int) -> float:
+    """About the mean eigenvalue, from one product; 1 for a matrix of zeros."""
+    probe = gaussian(size)
+    return float(abs(probe @ times(probe)) / (probe @ probe)) or 1.0
+
+
 def confined(times: Operator, free: Operator, outside: float) -> Operator:
-    """`times` within the range of the projection `free`, and this multiple of I outside it."""
+    """`times` within the range of the projection `free`, and this multiple of I outside it.
+
+    For a matrix to solve by, that must be of its `typical` size, or rounding outside takes over.
+    """
 
     def product(vector: Array) -> Array:
         inside = free(vector)

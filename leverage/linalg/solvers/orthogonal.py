@@ -66,7 +66,7 @@ def _row_space(problem: Problem, upper: Array) -> RowSpace:
         even = np.maximum(sizes / np.quantile(sizes[held & (sizes > 0)], 0.4, method="lower"), 1.0)
         excess = (even**2 if weights is None else even**2 * weights)[held]
         if excess.max() > 1e4 * excess.min():
-            upper, weight = problem.triangle(held / even**2), 1.0
+            upper = problem.triangle(weight * held / even**2)
             raw = _raw_norms(problem, upper)
     mean = upper[:lead, lead:p] / upper[:lead, :1]
     return RowSpace.of(upper[lead:, lead:p], mean, raw, n, weight)
