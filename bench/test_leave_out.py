@@ -57,6 +57,22 @@ def test_path(race):
     race("30 penalties, 50,000 × 256", lambda: lv.ridge_path(X, y, ALPHAS), peers, 10)
 
 
+@pytest.mark.parametrize("factors", [0, 10])
+@pytest.mark.parametrize(("n", "d"), [(600, 450), (600, 600), (300, 3_000)])
+def test_wide_path(race, n, d, factors):
+    """Strong factors make XXᵀ ill-conditioned. `RidgeCV` then keeps nine digits, and we eleven."""
+    from sklearn.linear_model import RidgeCV
+
+    (X, y, _), rng = problem(n, d), np.random.default_rng(1)
+    if factors:
+        X = 0.3 * X + rng.standard_normal((n, factors)) @ rng.standard_normal((factors, d))
+    squares = RidgeCV(ALPHAS, store_cv_results=True).fit(X, y).cv_results_
+    np.testing.assert_allclose(lv.ridge_path(X, y, ALPHAS).errors, squares.mean(axis=0), rtol=1e-7)
+    job = f"30 penalties, {n:,} × {d:,}" + (f", {factors} strong factors" if factors else "")
+    peers = {"RidgeCV": lambda: RidgeCV(ALPHAS).fit(X, y)}
+    race(job, lambda: lv.ridge_path(X, y, ALPHAS), peers, 1)
+
+
 def test_dfbetas(race):
     X, y, _ = problem(1_500, 40)
     np.testing.assert_allclose(by_row(X, y).dfbetas, influence(X, y).dfbetas, atol=1e-11)
@@ -98,7 +114,7 @@ def test_students(race, own):
     truth = peer(folds[:1], tol=1e-12)[0]
     np.testing.assert_allclose(by_group(X, y, students)[folds[0]], truth, atol=1e-7)
     job = f"2,972 InstEval students out, {X.shape[1]:,} columns"
-    race(job, lambda: by_group(X, y, students), {"Ridge on 30 of the folds": peer}, 1)
+    race(job, lambda: by_group(X, y, students), {"Ridge on 1% of the folds": peer}, 1)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,9 @@ from functools import cache
 
 import numpy as np
 import pytest
+import scipy.sparse
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.linear_model import LogisticRegression
 
 import leverage as lv
@@ -72,3 +74,36 @@ def test_fit(race, data, classes, reach, short):
     X, y, model = mnist(data, classes)
     fits = peers(X, y, model, None, reach, short)
     race(f"fit MNIST, {classes} classes", lambda: lv.logistic(X, y), fits, target=1)
+
+
+def wide(kind, n, d, classes):
+    """Gaussian X, or documents of 100 words drawn by Zipf's law; and labels from a softmax."""
+    rng = np.random.default_rng(0)
+    if kind == "dense":
+        X = rng.standard_normal((n, d))
+    else:
+        shares = 1 / (np.arange(d) + 10)
+        places = np.repeat(np.arange(n), 100), rng.choice(d, 100 * n, p=shares / shares.sum())
+        X = scipy.sparse.csr_matrix((np.ones(100 * n), places), shape=(n, d))
+        X = TfidfTransformer().fit_transform(X) if kind == "tf-idf" else X
+    logits = X @ rng.standard_normal((d, classes))
+    logits = 3 * (logits - logits.mean(axis=0)) / logits.std(axis=0)
+    return X, (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "n", "d", "classes", "iterations"),
+    [
+        ("dense", 3_000, 10_000, 5, 13),
+        ("dense", 1_000, 4_000, 2, 12),
+        ("word counts", 5_000, 30_000, 5, 11),
+        ("tf-idf", 5_000, 30_000, 5, 6),
+        ("tf-idf", 2_000, 60_000, 2, 5),
+        ("tf-idf", 5_000, 1_000_000, 2, 5),
+    ],
+)
+def test_wide_fit(race, kind, n, d, classes, iterations):
+    """L-BFGS stops before it reaches this accuracy, and newton-cholesky needs a dense Hessian."""
+    X, y = wide(kind, n, d, classes)
+    fits = peers(X, y, lv.logistic(X, y), reach={"newton-cg": iterations})
+    race(f"fit {kind}, {n:,} × {d:,}, {classes} classes", lambda: lv.logistic(X, y), fits, target=1)

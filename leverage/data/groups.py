@@ -154,6 +154,10 @@ class Groups:
     def batches(self, rows: int, chosen: Array | None = None) -> Iterator[tuple[Array, Array]]:
         """Numbers (k,) of groups of one size m and their ranks (k, m), with k·m ≤ rows or k = 1."""
         order = np.arange(len(self)) if chosen is None else chosen
+        if not self.given:
+            parts = (order[start : start + rows] for start in range(0, len(order), rows))
+            yield from ((part, part[:, None]) for part in parts)
+            return
         order = order[np.argsort(self.sizes[order], kind="stable")]
         for same in np.split(order, np.flatnonzero(np.diff(self.sizes[order])) + 1):
             size = self.sizes[same].max(initial=1)
@@ -169,8 +173,8 @@ class Groups:
     def others(self, values: Array) -> Array:
         """From a value for each group to the sum over all others, with no subtraction."""
         out = np.zeros(values.shape)
-        out[1:] += np.cumsum(values[:-1], axis=0)
-        out[:-1] += np.cumsum(values[:0:-1], axis=0)[::-1]
+        values[:-1].cumsum(axis=0, out=out[1:])
+        out[:-1] += values[:0:-1].cumsum(axis=0)[::-1]
         return out
 
     def chosen(self, names: Any, rows: Rows) -> Array:

@@ -98,7 +98,8 @@ class Primal(ExactRoute):
         width = max(self.height, self.inverse.rank)
         self.reader = Reader(self.rows, groups, Layout(self.frame, self.height, width))
         shortcut = Shortcut(self.inverse, np.concatenate([solution.theta, self.probes], axis=1))
-        by_row, by_group = np.empty((model.n, 2 * (c + PROBES))), np.empty((3, len(groups)))
+        # By columns, since NumPy is slow over a short last axis.
+        by_row, by_group = np.empty((2 * (c + PROBES), model.n)).T, np.empty((3, len(groups)))
         for which, ranks, values in self.reader.each(shortcut):
             by_row[ranks], by_group[:, which] = values
         moved, images, probed = by_row[:, :c], by_row[:, c : 2 * c], by_row[:, 2 * c :]
@@ -117,11 +118,11 @@ class Primal(ExactRoute):
         solution = self.solution
         weights, sums = self.weights, self.groups.sums
         # A column probe is H⁻¹(scale ∘ ξ), so its image measures a step without forming it.
-        along = (self._summed(probed[:, [k]], self.residual) ** 2 for k in range(PROBES))
-        step = np.sqrt(sum(along) / PROBES)
+        along = sums(probed[:, None, :PROBES] * (weights[:, None] * self.residual)[..., None])
+        step = norms(along.T).T / PROBES**0.5
         column, target = (
             np.sqrt(sums(weights * norms(part.T) ** 2) / PROBES)[:, None]
-            for part in np.hsplit(probed, 2)
+            for part in (probed[:, :PROBES], probed[:, PROBES:])
         )
         size, share = norms(solution.scale[:, None] * solution.theta), np.sqrt(self.hat)[:, None]
         held = np.sqrt(self._summed(self.residual, self.residual))
