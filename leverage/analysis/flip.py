@@ -111,8 +111,8 @@ def flip_set(
 ) -> FlipSet:
     """The smallest set that a search finds whose removal moves a value to the other side of `past`.
 
-    Rows are ranked by `leave_out`, and again as they go. Every step is an exact deletion, so the
-    set does flip the value; but its size is only an upper bound on the smallest.
+    Rows are ranked by `leave_out`, and again as they go. An exact deletion confirms the set, so
+    it does flip the value; but its size is only an upper bound on the smallest.
 
     Args:
         model: From `ridge` or `logistic`.

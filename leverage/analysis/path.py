@@ -56,6 +56,7 @@ def _decomposed(model: Ridge, groups: Groups, alphas: Array, orthogonal: bool) -
     n, d = model._rows.shape
     with suppress(np.linalg.LinAlgError):
         # Near d = n every leverage is close to 1, so that 1 − h keeps its digits only in the rows.
+        # They are quicker a little sooner, but the second try suits unlike columns better in d.
         if d > (0.9 if orthogonal else 0.7) * n and not model._rows.distributed:
             problem = Problem(
                 model._rows, float(alphas[0]), Frame.around(model._rows, bool(model._lead))

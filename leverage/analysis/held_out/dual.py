@@ -14,7 +14,7 @@ import numpy as np
 from leverage.analysis.held_out.base import BLOCK
 from leverage.analysis.held_out.exact import ExactRoute
 from leverage.data.groups import Groups
-from leverage.linalg.arrays import EPS, Array, norms, rounding
+from leverage.linalg.arrays import EPS, Array, check_size, norms, rounding
 from leverage.linalg.factors import Factor, Triangular, cholesky, triangle
 from leverage.linalg.problem import Problem
 from leverage.linalg.solution import TOLERANCE, Solution
@@ -29,11 +29,12 @@ def roots(problem: Problem) -> Array:
     return (np.ones(len(y)) if weights is None else np.sqrt(weights))[:, None]
 
 
-def kernel_of(problem: Problem) -> Array:
-    """XXᵀ for the centred rows times √weight."""
-    root = roots(problem)
-    kernel = _products(problem, root[:, 0] ** 2)[0]
-    return root * kernel * root.T if problem.rows.weighted else kernel
+def kernel_of(problem: Problem, root: Array | None = None) -> Array:
+    """XXᵀ for the centred rows, each times its `root`."""
+    n = problem.rows.shape[0]
+    check_size((n, n), "The kernel of the rows", "Use fewer rows, or model.forget for a few.")
+    kernel = _products(problem, np.ones(n))[0]
+    return kernel if root is None or not problem.rows.weighted else root * kernel * root.T
 
 
 def columns(problem: Problem) -> Iterator[Array]:
@@ -81,7 +82,7 @@ class RowInverse:
         elif isinstance(fitted, Kernel) and not fitted.dead.size:
             factor = fitted.inverse
         else:
-            kernel = kernel_of(problem)
+            kernel = kernel_of(problem, root)
             kernel += kernel.trace() / (n * np.square(root).sum()) * (ones @ ones.T)
             factor = cholesky(kernel, problem.alpha)
         white = factor.whiten(np.eye(n))

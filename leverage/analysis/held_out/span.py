@@ -10,27 +10,14 @@ from typing import Self
 import numpy as np
 from scipy.linalg import lapack
 
+from leverage.analysis.held_out.dual import kernel_of
 from leverage.data.ids import Ids
 from leverage.data.rows import Rows
 from leverage.data.stores import Store
-from leverage.linalg import sparse
-from leverage.linalg.arrays import EPS, Array, check_size
+from leverage.linalg.arrays import EPS, Array
 from leverage.linalg.factors import Triangular
+from leverage.linalg.problem import Frame, Problem
 from leverage.models.logistic import Logistic
-
-
-def _kernel(rows: Rows) -> Array:
-    """XXᵀ."""
-    n = len(rows)
-    check_size((n, n), "The kernel of the rows", "Use fewer rows, or model.forget for a few.")
-    out = np.zeros((n, n))
-    if rows.sparse:
-        x: sparse.Sparse = rows.stored(np.arange(n)).x
-        sparse.add_gram(out, x.T.tocsr())
-    else:
-        for x in rows.columns(max(2**17 // n, n)):
-            out += x @ x.T
-    return out
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +39,7 @@ class Span:
         n, d = model._rows.shape
         if d <= n:
             return None
-        kernel = _kernel(model._rows)
+        kernel = kernel_of(Problem(model._rows, model.alpha, Frame(0)))
         if not 0 < EPS * kernel.trace() * weights.max() <= 1e-6 * model.alpha:
             return None
         lower, order, rank, _ = lapack.dpstrf(kernel.T, lower=1, overwrite_a=1)

@@ -16,6 +16,7 @@ from leverage.linalg.problem import Problem
 from leverage.linalg.stacks import inverted, outers
 
 PROBES = 3
+"""Random errors that are followed through to the squares."""
 MARGIN = 8
 """An error counts as this many times the spread that the probes show."""
 SMALL = 1e-4
@@ -41,10 +42,11 @@ class Modes(NamedTuple):
     @classmethod
     def of_kernel(cls, problem: Problem, alphas: Array) -> Self:
         """The quick way. XXᵀ blurs its small eigenvalues, but hardly the space that they span."""
-        kernel, lead = kernel_of(problem), problem.frame.lead
+        root, lead = roots(problem), problem.frame.lead
+        kernel = kernel_of(problem, root)
         squares = kernel.diagonal().copy()
         blur = np.linalg.norm(kernel) / len(kernel) ** 0.5 + 3 * squares.max()  # of its own sums
-        ones = roots(problem)[:, :lead] / norms(roots(problem))
+        ones = root[:, :lead] / norms(root)
         # Project out the constraint's direction, and give it the one negative eigenvalue.
         side = kernel @ ones
         side -= ones * (np.vdot(ones, side) - squares.mean()) / 2
