@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import leverage as lv
 from tests.leave_out.standard import check, effects, group_excess, grouping, weighty
 from tests.ridge.oracles import FLOOR, relative
-from tests.ridge.problems import TWISTS, Case, around, hard, hard_cases, spectra
+from tests.ridge.problems import TWISTS, Case, around, hard, hard_cases, spectra, spectral
 
 
 @given(hard_cases() | spectra())
@@ -141,3 +141,10 @@ def test_memory_stays_far_below_that_of_x(groups):
 
 def test_twin_rows_with_other_targets_do_not_push_a_direction_that_only_alpha_holds():
     check(hard(6633, "twin rows", "uneven weights"), None)
+
+
+def test_an_intercept_far_smaller_than_the_targets_under_a_barely_held_null_space():
+    rng = np.random.default_rng(0x495)
+    weights = rng.uniform(0.1, 3, 26)
+    case = spectral(rng, 26, 9, 1e3, 6, 1e5, 1e-17, m=1, outputs=2, weights=weights)
+    check(case, grouping(case, np.random.default_rng(1)), range(10))

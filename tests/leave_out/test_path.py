@@ -10,7 +10,7 @@ from sklearn.linear_model import RidgeCV
 
 import leverage as lv
 from tests.leave_out.standard import check_path, grouping, weighty
-from tests.ridge.problems import TWISTS, around, hard_cases, spectra
+from tests.ridge.problems import TWISTS, around, hard_cases, spectra, spectral
 
 
 @settings(max_examples=settings().max_examples // 2)
@@ -38,6 +38,11 @@ def test_ordinary_rows_take_one_decomposition(shape, size, monkeypatch):
     rng, (n, _) = np.random.default_rng(0), shape
     case = around(rng, rng.normal(2, 1, shape), outputs=2, weights=rng.uniform(0.5, 2, n))
     check_path(case, [1e3, 0.0, 1e-3, 1.0], size and np.arange(n) // size)
+
+
+def test_a_huge_start_is_not_excused_by_what_a_refit_would_lose():
+    case = spectral(np.random.default_rng(0), 4, 2, 1e9, 2, 10.0, 1e-15, m=1, intercept=False)
+    check_path(case, [1e-13, 1e-9], np.array([0, 1, 1, 3]))
 
 
 def test_equal_to_scikit_learn():

@@ -72,7 +72,11 @@ class Inverse:
         """(k, m, rank), AW."""
         if self.plain and stack.thin:
             return stack.times(self._root)
-        return stack.stacked(self.factor.whiten(stack.dense))
+        white = self.factor.whiten(rows := stack.dense)
+        if not self.plain and isinstance(self.factor, Triangular):
+            # One correction makes the product with an inverse as stable as a triangular solve.
+            white += self.factor.whiten(rows - white @ self.factor.upper)
+        return stack.stacked(white)
 
     def kernels(self, stack: Stack) -> Iterator[tuple[Array, Array]]:
         """(k, m, m), AH⁻¹Aᵀ; and (k, m), the size of the terms that sum to its diagonal.
@@ -90,7 +94,9 @@ class Inverse:
     def solved(self, stack: Stack, force: Array) -> Array:
         """(k, p, c), H⁻¹Aᵀ force for each group."""
         k, m, c = force.shape
-        if not (self.plain and stack.thin):
+        if not self.plain:
+            return self.unwhiten(self.white(stack).mT @ force)
+        if not stack.thin:
             return self.solve(stack.pulled(force))
         # Row (group, output) of `mix` weights the rows of that group.
         members = np.arange(k * m).reshape(k, 1, m).repeat(c, axis=1).ravel()

@@ -109,12 +109,16 @@ class Tall:
         reader = Reader(self.rows, groups, Layout(problem.frame, height, max(height, self.rank)))
         work = Diagonalised(self.basis, self.damping, self.solution.theta, self.steps, self.thetas)
         total, plain, inflated, leveraged = reader.total(work)
-        drift, defect, refit = self._noise(np.sqrt(total))
-        error = 2 * (drift * inflated + defect * leveraged)
-        return np.where(error <= PROMISE * total + 30 * refit * plain, total, np.nan)
+        drift, tilt, defect, rounding, refit = self._noise(np.sqrt(total))
+        error = 2 * ((drift + tilt) * inflated + defect * leveraged)
+        # What ill conditioning costs a refit does not excuse what the start costs us.
+        sure = 2 * drift * inflated <= PROMISE * total + 30 * rounding * plain
+        sure &= error <= PROMISE * total + 30 * (rounding + refit) * plain
+        return np.where(sure, total, np.nan)
 
-    def _noise(self, residual: Array) -> tuple[Array, Array, Array]:
-        """The error of an output over √h, that of h over h, and the first for a QR refit."""
+    def _noise(self, residual: Array) -> tuple[Array, ...]:
+        """The errors of an output over √h, from the way here and from ill conditioning; that of h
+        over h; and the first two for a QR refit."""
         solution, lead = self.solution, self.solution.problem.frame.lead
         scale, unit, root = solution.scale[:, None], solution.unit, np.sqrt(self.extra)
 
@@ -127,10 +131,11 @@ class Tall:
             size(self.steps),
         )
         u, v = norms(solution.noise[:2].T)
-        drift = u * gain + v + EPS * np.linalg.norm(scale * solution.theta)
-        drift += unit * (moved + gain * step if solution.orthogonal else gain * moved)
+        drift = v + EPS * np.linalg.norm(scale * solution.theta)
+        drift = drift + unit * (moved + gain * step if solution.orthogonal else gain * moved)
         svd = EPS * self.singular[0] * root
         drift += svd * (root * size(self.thetas[lead:]) + step) / self.rank**0.5
         drift += EPS * root * np.linalg.norm(solution.theta[lead:]) / self.rank**0.5
         defect = svd + 2 * unit * (1 + (gain if solution.orthogonal else gain**2))
-        return drift, defect, EPS * (size(scale[..., None] * self.thetas) + gain * residual / 4)
+        rounding = EPS * size(scale[..., None] * self.thetas)
+        return drift, u * gain, defect, rounding, EPS * gain * residual / 4

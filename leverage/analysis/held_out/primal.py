@@ -79,6 +79,22 @@ def _coef_squares(inverse: Inverse, force: Array, batch: Batch) -> Array:
     return norms(_solved(inverse, force, batch)[:, batch.layout.frame.lead :, 0].T) ** 2
 
 
+def _probes(solution: Solution) -> Array:
+    """The column and target probes; no row sees noise in a null space.
+
+    An error goes with the square of their share of the weakest direction, so where chance made
+    that share small, it is raised to the typical one.
+    """
+    probes, scale = solution.probes[:, : 2 * PROBES].copy(), solution.scale[:, None]
+    scaled = scale * probes[:, :PROBES]
+    weakest = scaled[:, [norms(scaled).argmax()]] / norms(scaled).max()
+    solved = solution.factor.solve(scale * weakest)
+    shares = weakest.T @ scaled / norms(scale * solved)
+    if 0 < (typical := np.linalg.norm(shares) / PROBES**0.5) < 1:
+        probes[:, :PROBES] += solved * shares * (1 / typical - 1)
+    return probes
+
+
 class Primal(ExactRoute):
     """The shortcut in the p parameters.
 
@@ -93,7 +109,7 @@ class Primal(ExactRoute):
         super().__init__(model, groups, solution)
         self.factor, c, p = solution.factor, model._width, self.problem.size
         self.inverse = Inverse(self.factor, p, not solution.orthogonal, self.rows.entries)
-        self.probes = solution.probes[:, : 2 * PROBES]  # no row sees noise in a null space
+        self.probes = _probes(solution)
         self.height = max(BLOCK // p, min(p, 1024 if self.rows.sparse else 256))
         width = max(self.height, self.inverse.rank)
         self.reader = Reader(self.rows, groups, Layout(self.frame, self.height, width))
@@ -131,7 +147,7 @@ class Primal(ExactRoute):
         own = EPS * (self._terms(share * size) + terms[:, None] * held)
         outputs = (u * column + v * target + own) * (5 / self.slack[:, None] - 3)
         reach = norms(solution.scale[:, None] * self.probes).reshape(2, PROBES).mean(axis=1)
-        coef = (u - solution.noise[0]) * reach[0] + (v - solution.noise[1]) * reach[1]
+        coef = 2 * (u - solution.noise[0]) * reach[0] + (v - solution.noise[1]) * reach[1]
         coef = (coef + column * outputs) * self._exposure(size)
         sure = outputs <= TOLERANCE * self._size()
         kept = self.objective >= self.total / 100
