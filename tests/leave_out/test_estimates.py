@@ -16,6 +16,7 @@ from leverage.analysis.held_out import dual, penalties, primal, wide_path
 from leverage.data.groups import Groups
 from leverage.linalg.factors import Triangular, cholesky, triangle
 from leverage.linalg.solution import PROBES
+from leverage.linalg.stacks import inverted
 from tests.leave_out.standard import assert_same, effects
 from tests.leave_out.test_routes import threshold
 from tests.ridge.problems import around, spectral
@@ -176,3 +177,88 @@ def test_sparse_groups_with_their_own_columns_keep_to_the_shortcut():
     out = lv.leave_out(lv.ridge(X, y), labels)
     assert not out._route.known
     assert_same(out, lv.leave_out(lv.ridge(X.toarray(), y), labels), 1e-11)
+
+
+@pytest.mark.parametrize("orthogonal", [False, True])
+@pytest.mark.parametrize("alphas", [(1e-9, 1e-9), (1e-9, 1e-2)])
+def test_a_tall_path(alphas, orthogonal, monkeypatch):
+    rng = np.random.default_rng(0)
+    case = spectral(rng, 24, 4, 30.0, penalty=alphas[0])
+    model = case.fit()
+    groups = Groups.of(LABELS, model._rows)
+
+    def squares(solution):
+        return penalties.Tall(solution, model._rows, np.array(alphas)).squares(groups)[1]
+
+    monkeypatch.setattr(penalties, "PROMISE", 1.0)
+    solutions = [blurred(model, orthogonal, rng) for _ in range(20)]
+    error = rms(np.array([*map(squares, solutions)]) / squares(model._solution) - 1)
+    estimate = threshold(monkeypatch, "penalties", "PROMISE", lambda: squares(solutions[0]) > 0)
+    assert 1 <= 10**estimate / error <= 50
+
+
+@pytest.mark.parametrize("kind", [0, 1])
+@pytest.mark.parametrize("path", [False, True])
+def test_the_noise_of_a_fit_is_followed_to_the_held_out_outputs(path, kind, monkeypatch):
+    rng = np.random.default_rng(0)
+    model = spectral(rng, 24, 4, 100.0, penalty=1e-9).fit()
+    groups, exact = Groups.of(LABELS, model._rows), model._solution
+    noisy = replace(exact, noise=UNIT * np.eye(2)[:, [kind]])
+
+    def result(solution):
+        if path:
+            return penalties.Tall(solution, model._rows, np.array([model.alpha])).squares(groups)
+        return primal.Primal(model, groups, solution)
+
+    drawn = UNIT * rng.standard_normal((20, len(exact.theta), 1))
+    move = exact.factor.unwhiten if kind else lambda a: exact.factor.solve(exact.scale[:, None] * a)
+    truth, results = (
+        result(exact),
+        [result(replace(exact, theta=exact.theta + move(a))) for a in drawn],
+    )
+    if path:
+        error = rms(results / truth - 1)
+        estimate = threshold(monkeypatch, "penalties", "PROMISE", lambda: result(noisy)[0] > 0)
+    else:
+        outputs = [truth._summed(*[r.outputs - truth.outputs] * 2) ** 0.5 for r in results]
+        error = (rms(outputs, 0) / truth._size()).max()
+
+        def trusted():
+            return not ((route := result(noisy)).doubtful & ~route.blurred).any()
+
+        estimate = threshold(monkeypatch, "primal", "TOLERANCE", trusted)
+    assert 1 <= 10**estimate / error <= (50 if path else 10)
+
+
+@pytest.mark.parametrize("shape", [(24, 3), (24, 40)])
+def test_one_spoilt_output_makes_a_group_doubtful(shape):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=shape), rng.normal(size=(24, 2))
+    y[4, 1] = 1e9
+    model = lv.ridge(X, y)
+    parts = model, Groups.of(LABELS, model._rows), model._solution
+    route = dual.Dual(*parts, False) if shape[1] > 24 else primal.Primal(*parts)
+    assert route.doubtful[1]
+
+
+def test_errors_are_judged_against_the_spread_of_targets_far_from_zero():
+    X, y = np.random.default_rng(0).normal(size=(2, 24, 2))
+    near, far = (lv.leave_out(lv.ridge(X, y + shift), LABELS)._route for shift in (10.0, 1e6))
+    np.testing.assert_allclose(far._size(), near._size(), 1e-6)
+
+
+def test_the_terms_of_sparse_outputs():
+    rng = np.random.default_rng(0)
+    X, weights = rng.normal(size=(24, 4)) * (rng.random((24, 4)) < 0.5), rng.uniform(1, 9, 24)
+    model = lv.ridge(scipy.sparse.csr_array(X), X[:, :2], intercept=False, sample_weight=weights)
+    squares = (weights[:, None] * X**2 @ model.coef.T**2).reshape(8, 3, 2).sum(axis=1)
+    np.testing.assert_allclose(lv.leave_out(model, LABELS)._route._terms(None), squares**0.5)
+
+
+def test_the_condition_of_a_block_ignores_the_units_of_its_rows():
+    root = np.random.default_rng(0).normal(size=(4, 6))
+    root /= np.linalg.norm(root, axis=1, keepdims=True)
+    block, units = root @ root.T, np.outer(*[np.logspace(0, 6, 4)] * 2)
+    inverse, condition = inverted(np.array([block * units]))
+    np.testing.assert_allclose(inverse[0] * units, np.linalg.inv(block), 1e-10)
+    assert condition == pytest.approx([np.linalg.cond(block)])

@@ -8,11 +8,19 @@ import scipy.sparse
 
 import leverage as lv
 from leverage.linalg.krylov import TOLERANCE
+from leverage.linalg.problem import Frame
 from leverage.models.entropy import solver
 from leverage.models.entropy.hessian import Hessian
 from leverage.models.entropy.inverse import Inverse, Whole
 from leverage.models.entropy.objective import Objective, centred
-from tests.logistic.oracles import assert_refit, design, expansion, minimiser, parameters
+from tests.logistic.oracles import (
+    assert_refit,
+    design,
+    expansion,
+    minimiser,
+    newton_step,
+    parameters,
+)
 from tests.logistic.problems import blobs, drawn, ordinary
 from tests.ridge.oracles import FLOOR, relative
 
@@ -193,3 +201,52 @@ def test_only_a_feature_far_from_zero_is_shifted(sign):
     frame = lv.logistic(X, y)._minimum.frame
     assert frame.x_shift.tolist() == [0, 0, pytest.approx(np.median(X[:, 2]), abs=X[:, 2].std())]
     assert lv.logistic(X[:, :2], y)._minimum.frame.x_shift is None
+
+
+@pytest.mark.parametrize("goal", [1e-2, 1e-5, 1e-8])
+def test_a_rough_solve_meets_its_goal_whatever_the_units(goal):
+    rng = np.random.default_rng(0)
+    X, y = blobs(rng, 60, 40, 3, 0.3)
+    model = lv.logistic(X * np.logspace(-2, 3, 40), y, 1e-4)
+    objective, hessian = model._hessian()
+    rough, gradient = Inverse.of_diagonal(objective, hessian), centred(rng.normal(size=(41, 3)))
+    step = rough.iterated(objective, gradient, rough.share(gradient, goal))
+    differences = (step[:, hessian.order[:-1]] - step[:, hessian.order[-1:]]).T.ravel()
+    left = hessian.times(objective, differences) - hessian.reduced(gradient[..., None])[:, 0]
+    assert np.linalg.norm(left) <= goal
+
+
+def test_the_diagonal_is_exact_for_one_feature_and_its_intercept():
+    X, y = blobs(np.random.default_rng(0), 60, 1, 2)
+    objective, hessian = lv.logistic(X + 5, y)._hessian()
+    factor, H = Inverse.of_diagonal(objective, hessian).factor, hessian.matrix(objective)
+    assert relative(np.linalg.eigvals(factor.solve(H)).real.max(), 1.0) <= FLOOR
+    assert relative(np.linalg.det(factor.solve(H)), 1 / 4) <= FLOOR  # a feature's unit is doubled
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_rough_search_ends_on_a_full_solve_and_a_fresh_diagonal(classes):
+    X, y = blobs(np.random.default_rng(0), 30, 200, classes, 0.3)
+    model = lv.logistic(X + 1, y, 0.01)
+    objective, hessian = model._hessian()
+    fresh = Inverse.of_diagonal(objective, hessian).diagonal
+    assert (
+        np.abs(np.log2(np.sort(model._minimum.inverse.diagonal, 0) / np.sort(fresh, 0))).max() <= 2
+    )
+    distance = np.linalg.norm(newton_step(X + 1, y, parameters(model), 0.01))
+    assert distance <= model.distance_estimate <= distance + 2 * solver.TOLERANCE / 10
+
+
+@pytest.mark.parametrize(
+    ("theta", "step", "error"),
+    [((0, 3), (3, 4), 5), ((9, 1e-3), (0, 1e-6), 1e-3), ((1e6, 1), (1, 0), 1e-2)],
+    ids=["absolute", "small coefficients", "a huge entry"],
+)
+def test_how_the_error_of_a_step_is_measured(theta, step, error):
+    model = lv.logistic([[-1.0], [1.0]], [0, 1])
+    objective = model._objective(model._rows)
+    objective.frame = Frame(1)
+    search = solver.Search(
+        objective, objective.at(np.array([theta], float).T), model._minimum.inverse
+    )
+    assert search.error(np.array([step], float).T) == pytest.approx(error)
