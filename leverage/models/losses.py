@@ -96,7 +96,13 @@ class Softmax(Loss):
 
     def curvature(self, outputs: Array) -> Callable[[Array], Array]:
         p = self.probabilities(outputs)
-        return lambda v: p * (v - np.einsum("kc,kc->k", p, v)[:, None])
+        likeliest = np.arange(len(p)), p.argmax(axis=1)
+
+        def times(v: Array) -> Array:
+            v = v - v[likeliest][:, None]  # or a confident row's curvature is lost in rounding
+            return np.asarray(p * (v - np.einsum("kc,kc->k", p, v)[:, None]))
+
+        return times
 
     def root(self, outputs: Array, columns: Array) -> Array:
         p = self.probabilities(outputs)

@@ -94,9 +94,10 @@ class Oracle:
     def loss(self, z):
         if self.model.classes is None:
             return self.w @ (z - self.y).square().sum(dim=1) / 2
-        # From margins, so that δ keeps its digits where the true class is nearly certain.
-        true = self.y == torch.arange(z.shape[1])
-        return self.w @ torch.where(true, 0, z - z.gather(1, self.y)).logsumexp(dim=1)
+        # From margins, so that δ and B keep their digits where a class is nearly certain.
+        top = z.argmax(dim=1, keepdim=True)
+        margins = torch.where(top == torch.arange(z.shape[1]), 0, z - z.gather(1, top))
+        return self.w @ (margins.logsumexp(dim=1) - margins.gather(1, self.y)[:, 0])
 
     def _of_outputs(self, derivative):
         z = self.f(self.theta)
