@@ -88,7 +88,7 @@ class Exact(Whitened):
             return factor.extend(factor.white)  # the deletion has whitened these rows
         white = factor.whiten(self.design)
         if isinstance(factor, Completed):
-            lost = outside.rounding(factor, solution.scale, self.forget.weighted(white, 0.5))
+            lost = outside.rounding(factor, solution.scale, white)
             if lost > (TOLERANCE if self.rest.readable else GAP_TOLERANCE):
                 return outside.whiten(factor, solution.problem, self.forget.x)
         return white

@@ -3,20 +3,21 @@
 import numpy as np
 
 from leverage.linalg import compensated
-from leverage.linalg.arrays import EPS, Array
+from leverage.linalg.arrays import EPS, Array, norms
 from leverage.linalg.problem import CACHED, Problem
+from leverage.linalg.solution import ratio
 from leverage.linalg.subspace import Completed
 
 
 def rounding(factor: Completed, scale: Array, white: Array) -> float:
-    """The relative error that the rounding of that part gives the leverages of whitened rows.
+    """The relative error that the rounding of that part gives the worst whitened row's leverage.
 
     A row is Xᵀa plus the part, with ‖a‖ at most its whitened norm within the span. So the part is
     uncertain by ε‖X‖‖a‖, and it counts 1 / alpha times.
     """
-    outside, inside = map(np.linalg.norm, np.hsplit(white, [len(factor.space.scale)]))
+    outside, inside = map(norms, np.split(white.T, [len(factor.space.scale)]))
     lost = EPS * np.hypot.reduce(scale[len(factor.space.mean) :]) * inside / factor.alpha**0.5
-    return float(lost * (2 * outside + lost) / (outside**2 + inside**2 + 1e-300))
+    return ratio(lost * (2 * outside + lost), outside**2 + inside**2)
 
 
 def whiten(factor: Completed, problem: Problem, x: Array) -> Array:

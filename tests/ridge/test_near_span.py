@@ -83,3 +83,12 @@ def test_a_method_sees_true_original_losses_where_a_forget_row_ruins_that_fit():
     case = hard(444, None, "huge row")
     losses = np.square(case.original.residual(*case.part(case.rows)[:2])).sum(axis=1) / 2
     assert relative(case.split()._local.known.original_loss, losses) <= FLOOR
+
+
+def test_a_far_row_without_a_push_does_not_hide_a_near_one():
+    for seed in range(4):
+        case = near(seed, True, False, 1e-11)
+        case.X[1] += 1.0
+        (F, _, _), push = case.part(case.rows), np.array([1.0, 0.0])
+        limit = case.split().gap(lv.GradDiff(0.0, push)).rho_max
+        assert relative(limit, case.retrained.rho_max(F, push)) <= 1e-9

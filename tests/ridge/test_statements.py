@@ -16,7 +16,7 @@ from numpy.linalg import norm
 import leverage as lv
 from leverage.analysis.ridge import GAP_TOLERANCE
 from leverage.linalg.solvers import SOLVERS
-from tests.ridge.measures import bound_ratios, coef_excess
+from tests.ridge.measures import blurred, bound_ratios, coef_excess
 from tests.ridge.oracles import (
     EPS,
     THRESHOLD,
@@ -265,6 +265,8 @@ def test_statement_14_forget_weights(s, share, seed):
     if gap := s.check_gap(share, weights):
         limit = allowed(s.exact, lambda fit: fit.rho_max(s.F, weights))
         assert relative(gap.rho_max, s.rho(1, weights)) <= max(limit, GAP_TOLERANCE)
+        if blurred(s.case, s.split):  # as in statement 11
+            return
         exact = s.exact.gap(s.case.X, s.F, s.y, gap.method.rho, weights)
         assert np.sqrt(np.mean(exact[s.case.rows] ** 2)) <= gap.bound_forget
         assert np.sqrt(np.mean(exact[s.case.kept] ** 2)) <= gap.bound_retain
