@@ -100,6 +100,30 @@ def test_bfloat16_trains_nearly_as_float32_does():
     assert 0 < abs(full - reduced) < 0.1 * (model.loss(RETAIN).sum() - full)
 
 
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+def test_the_callers_autocast_and_tf32_do_not_matter_and_are_kept(device):
+    module, matmul = cases.lora().to(device, torch.float32), torch.backends.cuda.matmul
+
+    def figures():
+        model = lv.from_language_model(module, cases.tokenizer())
+        tuned = model.fine_tune(RETAIN, epochs=2, lr=0.02, bfloat16=True)
+        return tuned.gradients(FORGET)
+
+    wanted = figures()
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(figures(), wanted)
+    with torch.backends.flags(fp32_precision="tf32"):
+        assert_close(figures(), wanted)
+        assert matmul.fp32_precision == "tf32"
+    assert matmul.fp32_precision != "tf32"
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert_close(figures(), wanted)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_the_module_and_the_first_model_are_left_as_they_were_even_after_a_failure():
     module = cases.lora(layers_to_transform=[1], target_modules=["v_proj"]).float().train()
     saved = copy.deepcopy(module.state_dict())

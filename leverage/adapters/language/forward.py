@@ -13,14 +13,42 @@ def pytorch() -> Any:
     return require("torch", extra="language")
 
 
+def device_of(module: Any) -> Any:
+    return module.get_input_embeddings().weight.device
+
+
+@contextmanager
+def _full_float32() -> Iterator[None]:
+    """Keep float32 products from running in TF32 or bfloat16, by either of PyTorch's settings."""
+    torch = pytorch()
+    backends: tuple[Any, ...] = (
+        torch.backends.cuda.matmul,
+        getattr(torch.backends.mkldnn, "matmul", None),
+    )
+    newer = [(b, b.fp32_precision) for b in backends if hasattr(b, "fp32_precision")]
+    for backend, _ in newer:
+        backend.fp32_precision = "ieee"  # or the older setting may refuse to be read
+    older = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older)
+        for backend, precision in newer:
+            backend.fp32_precision = "none"  # which inherits from a wider setting
+            if backend.fp32_precision != precision:
+                backend.fp32_precision = precision
+
+
 @contextmanager
 def evaluating(module: Any) -> Iterator[None]:
-    """Turn dropout off, and leave every submodule's mode as it was."""
+    """Turn dropout, autocast and TF32 off, and afterwards leave all as it was."""
     training = [part for part in module.modules() if part.training]
     for part in training:
         part.training = False
     try:
-        yield
+        with _full_float32(), pytorch().autocast(device_of(module).type, enabled=False):
+            yield
     finally:
         for part in training:
             part.training = True
@@ -35,7 +63,7 @@ def padded(module: Any, batch: Sequence[Example]) -> tuple[Any, Any]:
     width = max(len(tokens) for tokens, _ in batch)
     ids = [tokens + tokens[-1:] * (width - len(tokens)) for tokens, _ in batch]
     mask = [[start <= t < len(tokens) for t in range(1, width)] for tokens, start in batch]
-    device = module.get_input_embeddings().weight.device
+    device = device_of(module)
     return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
 
 
@@ -52,8 +80,8 @@ def losses(module: Any, batch: Sequence[Example], prefix: "Prefix | None" = None
         logits = module(input_ids=ids[:, :-1], use_cache=False, return_dict=True).logits.squeeze(0)
     wide = torch.promote_types(logits.dtype, torch.float32)
     entropy = partial(torch.nn.functional.cross_entropy, reduction="none")
-    # A few tokens at a time stay in the processor's cache.
-    parts = zip(logits.split(8), ids[:, 1:][mask].split(8), strict=True)
+    size = 8 if logits.is_cpu else len(logits)  # a few tokens at a time stay in a CPU's cache
+    parts = zip(logits.split(size), ids[:, 1:][mask].split(size), strict=True)
     each = torch.cat([entropy(part.to(wide), wanted) for part, wanted in parts])
     return each.new_zeros(mask.shape).masked_scatter(mask, each).sum(1)
 

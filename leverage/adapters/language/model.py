@@ -37,7 +37,8 @@ def _signature(module: Any) -> list[Any]:
     def checksum(p: Any) -> int:
         # Summed in 64 bits: a sum that wraps misses a doubled or a negated matrix.
         word = {1: torch.int8, 2: torch.int16}.get(p.element_size(), torch.int32)
-        return int(sum(part.sum() for part in p.detach().flatten().view(word).split(2**18)))
+        parts = p.detach().flatten().view(word).split(2**18 if p.is_cpu else 2**24)
+        return int(sum(part.sum() for part in parts))
 
     return [(name, p.dtype, p.device, p.requires_grad or checksum(p))
             for name, p in module.named_parameters()]  # fmt: skip
@@ -242,7 +243,8 @@ class LanguageModel:
         def backward(step: training.Step) -> None:
             examples, factors = step
             for part in batches(examples, self.batch_tokens):
-                with torch.autocast(device, torch.bfloat16, enabled=reduced):
+                # Inside another autocast, a cache of the weights would outlast their step.
+                with torch.autocast(device, torch.bfloat16, reduced, cache_enabled=False):
                     loss = self._losses([examples[i] for i in part])
                 loss.backward(torch.as_tensor(factors(_numpy(loss), part)).to(loss))
 
