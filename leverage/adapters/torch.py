@@ -87,8 +87,8 @@ class TorchModel(Model):
     @property
     def _batch(self) -> int:
         # The graphs of the products hold about twice more than the forward pass.
-        features = self._rows.shape[1]
-        return max(1, BATCH // (2 * features + 3 * max(self._footprint - features, self._width)))
+        features, room = self._rows.shape[1], self._function.room or BATCH
+        return max(1, room // (2 * features + 3 * max(self._footprint - features, self._width)))
 
     def _inputs(self, X: Any) -> Array:
         x, function = checks.numeric(X, "X"), self._function

@@ -74,6 +74,18 @@ def recording() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _unfused() -> Iterator[None]:
+    """The fused kernels for attention and for recurrent layers have no second derivative."""
+    with _LOCK, sdpa_kernel(SDPBackend.MATH):
+        # Not cudnn.flags(), which also reads the TF32 settings and raises for some of them.
+        before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.enabled = before
+
+
 def trainable(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
 
@@ -145,6 +157,16 @@ class Function:
                     found[id(value)] = _widened(value.detach())
         return found
 
+    @cached_property
+    def room(self) -> int | None:
+        """How many numbers fill a sixteenth of the smallest GPU, if all of θ is on GPUs."""
+        devices = {slot.device for slot in self.slots.values()}
+        if any(device.type != "cuda" for device in devices):
+            return None
+        return (
+            min(int(torch.cuda.get_device_properties(d).total_memory) for d in devices) // 8 // 16
+        )
+
     def __getstate__(self) -> dict[str, Any]:
         """Without the caches, which go by identity."""
         return {name: vars(self)[name] for name in ("template", "shape", "dtype", "free")}
@@ -186,9 +208,7 @@ class Function:
                 layer.sparse = False
         # A copy, because a module may change its input in place.
         inputs = torch.from_numpy(np.array(x, self.dtype, order="C").reshape(len(x), *self.shape))
-        # The fused kernels for attention and for recurrent layers have no second derivative.
-        plain = torch.backends.cudnn.flags(enabled=False)
-        with _LOCK, sdpa_kernel(SDPBackend.MATH), plain, Float64(notice):
+        with _unfused(), Float64(notice):
             out = module(inputs.to(values[0].device))
         out = getattr(out, "logits", out)
         if not isinstance(out, Tensor):

@@ -151,6 +151,16 @@ def test_the_module_is_left_alone_and_its_mode_and_later_changes_do_not_matter()
     assert np.array_equal(forecast(model).retain, gap.retain)
 
 
+def test_the_callers_precision_settings_do_not_matter_and_are_kept():
+    wanted, cudnn = forecast(wrap()[0]).retain, torch.backends.cudnn
+    before, cudnn.conv.fp32_precision = cudnn.conv.fp32_precision, "ieee"
+    try:
+        assert np.array_equal(forecast(wrap()[0]).retain, wanted)
+        assert (cudnn.enabled, cudnn.conv.fp32_precision) == (True, "ieee")
+    finally:
+        cudnn.conv.fp32_precision = before
+
+
 def test_the_unlearned_model_comes_back_as_a_module():
     model, module, X, _ = wrap(shared)
     gap = forecast(model)
