@@ -37,8 +37,8 @@ def ours(model, retrained):
 
 
 def curvlinops(module, X, y, alpha):
-    """Its GGN under SciPy's solvers. Like ours, it runs with NumPy's threads out of the way."""
-    from curvlinops import GGNLinearOperator
+    """Its GGN and KFAC under SciPy's solvers, with NumPy's threads out of the way as in ours."""
+    from curvlinops import GGNLinearOperator, KFACInverseLinearOperator, KFACLinearOperator
 
     X, y, params = torch.tensor(X), torch.tensor(y), list(module.parameters())
     loss, rest = torch.nn.CrossEntropyLoss(reduction="sum"), np.setdiff1d(range(len(X)), ROWS)
@@ -49,12 +49,15 @@ def curvlinops(module, X, y, alpha):
         for i in (ROWS, rest)
     )
     H = LinearOperator(G.shape, lambda v: G @ v + alpha * v, dtype=np.float64)
+    options = {"check_deterministic": False, "separate_weight_and_bias": False}
+    kfac = KFACLinearOperator(module, loss, params, [(X[rest], y[rest])], **options)
+    M = KFACInverseLinearOperator(kfac, DAMPING * alpha, use_exact_damping=True).to_scipy()
     force = torch.autograd.grad(loss(module(X[ROWS]), y[ROWS]), params)
     force = torch.nn.utils.parameters_to_vector(force).numpy()
     with ThreadpoolController().select(prefix="libscipy_openblas").limit(limits=1):
         start = F @ np.random.default_rng(0).normal(size=(len(force), 1))
-        limit = 1 / lobpcg(F, start, B=H, tol=LOOSEST, maxiter=2000)[0][0]
-        step = cg(H - limit / 10 * F, limit / 10 * force, rtol=TOLERANCE)[0]
+        limit = 1 / lobpcg(F, start, B=H, M=M, tol=LOOSEST, maxiter=2000)[0][0]
+        step = cg(H - limit / 10 * F, limit / 10 * force, rtol=TOLERANCE, M=M)[0]
     names = dict(module.named_parameters())
     parts = torch.tensor(step).split([tensor.numel() for tensor in params])
     tangent = {name: part.view_as(names[name]) for name, part in zip(names, parts, strict=True)}
@@ -62,8 +65,10 @@ def curvlinops(module, X, y, alpha):
     return limit, torch.func.jvp(call, (names,), (tangent,))[1].detach().numpy()
 
 
-LOOSEST = 3e-2
+LOOSEST = 0.1
 """About the loosest tolerance at which LOBPCG gets rho_max to 1e-6, as we do."""
+DAMPING = 16
+"""KFAC's, in units of alpha. Of 4, 16 and 64 it takes fewest products: half of those without."""
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +85,7 @@ def test_limit_and_one_gap(race, peer, models, entry, target):
     (limit, gap), (call, (their_limit, their_gap)) = ours(*models[entry]), peer
     assert limit == pytest.approx(their_limit, rel=1e-6)
     assert np.linalg.norm(gap - their_gap) < 1e-5 * np.linalg.norm(gap)
-    peers = {"curvlinops, LOBPCG and CG": call}
+    peers = {"curvlinops with KFAC, LOBPCG and CG": call}
     race(f"rho_max and a gap, {entry}", partial(ours, *models[entry]), peers, target)
 
 
