@@ -78,7 +78,7 @@ class Guard:
     """
 
     def __init__(self, tape: NetworkTape, stiffness: float) -> None:
-        self.widths, self.spectra = tape.network.sizes[1:], []
+        self.network, self.spectra = tape.network, []
         for inputs in tape.inputs:
             padded = np.column_stack([inputs, np.ones(len(inputs))])  # the last row is the bias
             values, vectors = np.linalg.eigh(padded.T @ padded)
@@ -87,11 +87,9 @@ class Guard:
     def __call__(self, vector: Array, step: int) -> Array:
         """P times a vector of parameters."""
         fade, parts = 0.5 ** (step / HALF_LIFE), []
-        for (values, vectors), width in zip(self.spectra, self.widths, strict=True):
-            block, vector = vector[: len(values) * width], vector[len(values) * width :]
-            turned = vectors.T @ block.reshape(-1, width)
-            parts.append((vectors / np.sqrt(1 + fade * values) @ turned).ravel())
-        return np.concatenate(parts)
+        for (values, vectors), block in zip(self.spectra, self.network.blocks(vector), strict=True):
+            parts.append(vectors / np.sqrt(1 + fade * values) @ (vectors.T @ block))
+        return np.concatenate(parts, axis=None)
 
 
 def leads(outputs: Array, y: Array) -> Array:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from leverage.errors import require
 from leverage.experiments import harness
 from leverage.experiments.harness import Record
 from leverage.linalg.arrays import Array
+from leverage.reporting import drawing
 
 NOISE = "reseeded"
 """A second retrained model. Its gap from the first is the noise floor."""
@@ -122,7 +122,7 @@ def show(summary: Record) -> None:
 
 def draw(summary: Record, file: Path) -> None:
     """The correlations with their intervals, and each seed as a small mark."""
-    figure = require("matplotlib.figure", extra="plot").Figure((10, 4), layout="constrained")
+    figure = drawing.figure(10, 4)
     shown = ("score", *BASELINES, "leverage", "learned", "tokens")
     panels: Any = figure.subplots(1, 2, sharey=True)
     for ax, (rows, found) in zip(panels, summary["spearman"].items(), strict=True):
