@@ -1,6 +1,7 @@
 """The exact form: ridge, whose outputs share one K and whose retained rows are a Gram matrix."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +14,7 @@ from leverage.errors import PrecisionError, UnstableError
 from leverage.linalg import outside, solvers
 from leverage.linalg.arrays import EPS, Array, check_size
 from leverage.linalg.factors import Woodbury, cholesky, thin
+from leverage.linalg.implicit import Implicit, Spanned
 from leverage.linalg.solution import MAX_DEFECT, TOLERANCE, Solution
 from leverage.linalg.spectrum import Spectrum, largest, squared_norm
 from leverage.linalg.subspace import Completed
@@ -35,17 +37,27 @@ class Exact(Whitened):
         check_size(gone.shape, "The forget rows", "model.forget(rows) reads them in blocks.")
         self.original, self.gone, self.rest, self.forget = model, gone, rest, gone.dense()
         self.weights = np.ones(len(gone)) if self.forget.w is None else self.forget.w
-        solution = model._without(gone, rest, ranks, solver, solves=2 * len(gone))
+        solution = model._without(gone, rest, ranks, solver, solves=len(gone))
+        self._settle(solution)
+        self.retrained = model._holding(self.solution, gone)
+        self.reference = model._qualified(self.reference)
+
+    def _settle(self, solution: Solution) -> None:
         # Coefficients can be refined where their factor cannot, so leverage has its own check.
         while not self._whiten(solution):
             fresh = solution.solver in ("cholesky", "dual")
             solution = solvers.fit(solution.problem, "qr" if fresh else "auto")
-        self.retrained = model._holding(solution, gone)
-        self.reference = model._qualified(self.reference)
         self.outputs, self.residual_error = solution.residual(self.forget, GAP_TOLERANCE)
-        self._norms = Retained(model._at_hand, solution, self.design, GAP_TOLERANCE)
+        self._norms = Retained(self.original._at_hand, solution, self.design, GAP_TOLERANCE)
         self.targets = np.zeros_like(self.outputs)
-        self.drift = np.zeros((self.white.shape[2], model._width))
+        self.drift = np.zeros((self.white.shape[2], self.original._width))
+
+    @cached_property
+    def _factored(self) -> "Exact":
+        """With a stored factor, for a job that would take a solve for each of many directions."""
+        other = copy(self)
+        other._settle(solvers.fit(self.solution.problem))
+        return other
 
     @np.errstate(all="ignore")
     def _whiten(self, solution: Solution) -> bool:
@@ -86,6 +98,9 @@ class Exact(Whitened):
         factor, solution = self.factor, self.solution
         if isinstance(factor, Woodbury) and self.forget.w is None:
             return factor.extend(factor.white)  # the deletion has whitened these rows
+        if isinstance(factor, Implicit):
+            self.factor = factor.spanned(self.design)
+            return self.factor.white
         white = factor.whiten(self.design)
         if isinstance(factor, Completed):
             lost = outside.rounding(factor, solution.scale, white)
@@ -134,6 +149,8 @@ class Exact(Whitened):
     def solve(self, rhos: Array, push: Push) -> Points:
         if self.unbounded and self.runs_away(np.ones(1) if push.weight is None else push.weight):
             return self.nowhere()
+        if push.fixed is not None and isinstance(self.factor, Spanned):
+            return self._factored.solve(rhos, push)
         return super().solve(rhos, push)
 
     def nowhere(self) -> Points:
@@ -226,11 +243,14 @@ class Exact(Whitened):
     @cached_property
     def curvature(self) -> Array:
         """The retained rows' weighted Gram matrix, in the caller's coordinates."""
-        gram = self.solution.gram
+        gram, size = self.solution.gram, self.solution.problem.size
+        check_size((size, size), "The Gram matrix", "split.run takes the steps without it.")
         dense = self.solution.problem.moments()[0] if gram is None else gram.dense()
         return self.unshifted(self.unshifted(dense).T)
 
     def busiest(self, energy: float) -> Array:
+        if isinstance(self.factor, Spanned):
+            return self._factored.busiest(energy)
         if self.solution.gram is None:
             upper = self.solution.problem.triangle()[:, : self.design.shape[1]]
             _, singular, vt = np.linalg.svd(self.unshifted(upper), full_matrices=False)

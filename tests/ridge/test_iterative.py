@@ -6,13 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from hypothesis import given
+from hypothesis import strategies as st
 
 import leverage as lv
-from leverage.linalg import arrays
+from leverage.linalg import arrays, implicit
 from leverage.linalg.solvers import iterative
 from tests.ridge.measures import coef_excess, estimate_ratio
-from tests.ridge.oracles import EPS, FLOOR, relative
-from tests.ridge.problems import hard
+from tests.ridge.oracles import EPS, FLOOR, THRESHOLD, relative
+from tests.ridge.problems import hard, spectra
 from tests.ridge.test_estimates import strained
 from tests.ridge.test_routes import ordinary
 
@@ -100,8 +102,46 @@ def test_everything_agrees_with_a_factor(shape, weighted, monkeypatch):
         assert relative(gap.rms_retain, expected.rms_retain) <= 1e-9
 
 
+@pytest.mark.parametrize("intercept", [False, True])
+@pytest.mark.parametrize("shape", [(300, 500), (500, 200)])
+def test_columns_in_large_units_beside_words(shape, intercept, monkeypatch):
+    X, y = words(*shape)
+    extra = np.random.default_rng(1).gamma(2, size=(len(y), 3)) * [1e9, 1e6, 30]
+    X = sp.hstack([X, sp.csr_array(extra)], "csr")
+    truth = lv.split(lv.ridge(X, y, intercept=intercept, solver="qr"), ROWS, solver="qr")
+    monkeypatch.setattr(arrays, "DENSE_LIMIT", 8 * 150**2)
+    split = lv.split(lv.ridge(X, y, intercept=intercept), ROWS)
+    assert relative(split.retrained.coef, truth.retrained.coef) <= FLOOR
+    assert relative(split.rho_max, truth.rho_max) <= FLOOR
+
+
+@given(spectra(penalised=True, digits=3), st.integers(0, 2**32))
+def test_the_curvature_is_at_least_the_diagonal_behind_the_bounds(case, seed):
+    X = case.X * 10.0 ** np.random.default_rng(seed).integers(4, size=case.X.shape[1])
+    problem = replace(case, X=sp.csr_array(X)).fit("qr")._solution.problem
+    operator = implicit.Operator(problem, 0)
+    centred = operator.root * (operator.block.x.toarray() - operator.mean.T)
+    root = np.vstack([centred, np.sqrt(case.alpha) * np.eye(X.shape[1])]) / operator.floor.T
+    values = np.linalg.svd(root, compute_uv=False)
+    assert values.min() >= 1 - THRESHOLD * EPS * values.max()
+
+
+def test_a_split_solves_once_for_each_row(monkeypatch):
+    X, y = words(700, 2_000)
+    X = sp.vstack([X, X[[3]], X[[3]] * (1 + 1e-7), sp.csr_array((1, 2_000))], "csr")
+    y, rows = np.r_[y, 1.0, 2.0, 3.0], [3, 11, 700, 701, 702]
+    split, truth = (lv.split(lv.ridge(X, y, solver=k), rows, solver=k) for k in ("cg", "dual"))
+    for method in (lv.GradDiff(truth.rho_max / 2), lv.Projected(truth.rho_max / 2, 0.3)):
+        assert relative(split.gap(method).retain, truth.gap(method).retain) <= 1e-9
+    assert relative(split.K_rf, truth.K_rf) <= 1e-9
+    split = lv.split(lv.ridge(X, y), ROWS, solver="cg")
+    monkeypatch.setattr(implicit.Operator, "solve", None)
+    gap = split.gap(lv.GradDiff(split.rho_max / 2))
+    assert 0 < gap.rms_retain <= gap.bound_retain
+
+
 def test_many_outputs_and_a_constant_one():
-    X, y = words(40, 70, (iterative.WIDTH + 2,))
+    X, y = words(40, 70, (implicit.WIDTH + 2,))
     y[:, 1] = 7.0
     model, direct = (lv.ridge(X, y, solver=name) for name in ("cg", "dual"))
     assert model.solver == "cg"
@@ -152,15 +192,23 @@ def test_past_the_size_of_a_factor(monkeypatch, tmp_path):
         assert relative(copy.forget([1]).coef, expected) <= FLOOR
     with pytest.raises(lv.PrecisionError, match="attach"):
         loaded.forget([1], X=X[[1]], y=y[[1]])
-    for job in (lambda: lv.leave_out(smaller).hat, lambda: lv.ridge(X, y, 0.0)):
-        with pytest.raises(MemoryError, match="with alpha above 0"):
+    split = lv.split(smaller, [1])
+    for job in (
+        lambda: lv.leave_out(smaller).hat,
+        lambda: lv.ridge(X, y, 0.0),
+        lambda: split.gap(lv.Projected(0.01)),
+    ):
+        with pytest.raises(MemoryError, match="A factor of X"):
             job()
+    with pytest.raises(MemoryError, match=r"split\.run"):
+        split.forecast_run(lv.GradDiff(0.01))
+    empty = lv.ridge(sp.csr_array(X.shape), y)
+    assert (empty.coef.any(), empty.intercept) == (False, pytest.approx(y.mean(), FLOOR))
     with pytest.raises(MemoryError, match="whitened forget rows"):
         lv.split(smaller, range(1, 300))
-    split = lv.split(smaller, [1])
-    monkeypatch.setattr(iterative, "MOST", 3)
-    for job in (lambda: lv.ridge(X, y), lambda: split.K_rf):
-        with pytest.raises(lv.PrecisionError, match="would not converge"):
+    monkeypatch.setattr(implicit, "MOST", 3)
+    for job in (lambda: lv.ridge(X, y), lambda: split._local.factor.whiten(np.ones((1, 801)))):
+        with pytest.raises(lv.PrecisionError, match="too ill-conditioned"):
             job()
 
 

@@ -26,8 +26,8 @@ SOLVERS = {
 }
 SMALLEST = 1e-120
 UNFACTORED = (
-    "Use fewer rows or features. Only a fit, forget and split of sparse X, with alpha above 0, "
-    "can do without one."
+    "Use fewer rows or features. A fit, forget or split of sparse X needs none, if alpha is not "
+    "tiny beside its columns; leave-out and Projected always do."
 )
 
 
