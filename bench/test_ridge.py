@@ -92,3 +92,21 @@ def test_sweep(race, fitted):
 
     assert distance(ours(), theirs()) < 1e-9
     race("split, and sweep 100 rhos", ours, {"one solve a rho": theirs}, target=50)
+
+
+@pytest.mark.parametrize(("n", "d", "outputs"), [(20_000, 50, 300), (200, 3_000, 300)])
+def test_many_outputs(race, n, d, outputs):
+    X, y = problem(n, d)
+    Y = y[:, None] + np.random.default_rng(1).standard_normal((n, outputs))
+    assert distance(lv.ridge(X, Y).coef, Ridge().fit(X, Y).coef_) < 1e-11
+    peers = {"Ridge.fit": lambda: Ridge().fit(X, Y)}
+    race(f"fit, {n:,} × {d:,}, {outputs} outputs", lambda: lv.ridge(X, Y), peers, 1)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
+def test_forget_many(race, share):
+    X, y = problem(60_000, 40)
+    model, m = lv.ridge(X, y), int(share * len(y))
+    peers = {"a Ridge refit": lambda: Ridge().fit(X[m:], y[m:])}
+    assert distance(model.forget(np.arange(m)).coef, peers["a Ridge refit"]().coef_) < 1e-11
+    race(f"forget {share:.0%} of 60,000 × 40", lambda: model.forget(np.arange(m)), peers, 1)
