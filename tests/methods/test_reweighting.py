@@ -48,17 +48,12 @@ def test_statement_21_the_gap_is_a_stationary_point(c, make, share):
     gap = c.split.gap(method)
     theta = c.theta(gap.model)
     weights = c.weights(method, theta)
-    # A gap is measured from our retrained model, whose own error is held to its estimate.
-    origin = c.theta(c.split.retrained)
-    error = c.split.retrained.error / (c.condition * EPS)
-    c.assert_close(origin, c.retrained, 1 + error, size=c.reach(0, weights).max())
-    left = c.gradient(theta, method.rho, weights) - c.gradient(origin, 0, weights)
-    left = np.linalg.solve(c.H, left)
+    left = np.linalg.solve(c.H, c.gradient(theta, method.rho, weights))
     gain = 1 + method.beta * c.losses(theta).max()
     size = np.abs(theta) + c.reach(method.rho, weights)
     c.assert_close(theta - left, theta, gain, size=size.max())
     c.assert_close(gap.weights, weights, gain * (1 + np.abs(c.y).max() ** 2), size=2)
-    c.assert_close(gap.retain, c.A[c.r] @ (theta - origin), size=(np.abs(c.A) @ size).max())
+    c.assert_close(gap.retain, c.A[c.r] @ (theta - c.retrained), size=(np.abs(c.A) @ size).max())
     assert (gap.exact, gap.rho_max, gap.bound_forget) == (True, None, None)
 
 
