@@ -13,7 +13,7 @@ from leverage.data.rows import Rows
 from leverage.errors import PrecisionError, UnstableError
 from leverage.linalg import outside, solvers
 from leverage.linalg.arrays import EPS, Array, check_size
-from leverage.linalg.factors import Woodbury, cholesky, thin
+from leverage.linalg.factors import Factor, Woodbury, cholesky, thin
 from leverage.linalg.implicit import Implicit, Spanned
 from leverage.linalg.solution import MAX_DEFECT, TOLERANCE, Solution
 from leverage.linalg.spectrum import Spectrum, largest, squared_norm
@@ -132,6 +132,12 @@ class Exact(Whitened):
 
     def roots(self, white: Array, weights: Array) -> Array:
         return np.asarray(np.sqrt(weights)[:, None] * white[:, 0])
+
+    def spanned(self) -> tuple[Factor, Array]:
+        if not isinstance(self.factor, Completed):
+            return super().spanned()
+        # A step outside the span grows as 1 / alpha, and retained rows would see its rounding.
+        return self.factor.restricted, self.flat[:, len(self.factor.space.scale) :]
 
     def runs_away(self, weights: Array) -> bool:
         """Whether a row with weight moves a direction that nothing holds, so that rho_max is 0."""

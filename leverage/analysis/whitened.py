@@ -129,9 +129,14 @@ class Whitened(Local):
     def kernel(self, X: Any) -> Array:
         return self.original._map(X, lambda x: self.images(x, self._influence))
 
+    def spanned(self) -> tuple[Factor, Array]:
+        """The factor and V, without any directions that no retained row has."""
+        return self.factor, self.flat
+
     def cross_kernel(self) -> Array:
-        out, start = np.empty((len(self.rest) * self.block, len(self.flat))), 0
-        for image in self.retain_images(self._influence):
+        factor, flat = self.spanned()
+        out, start = np.empty((len(self.rest) * self.block, len(flat))), 0
+        for image in self.retain_images(self.original.n * factor.unwhiten(flat.T)):
             out[start : start + len(image)] = image
             start += len(image)
         return out
@@ -149,7 +154,8 @@ class Whitened(Local):
     @cached_property
     def _cross(self) -> Array:
         """A small matrix with the nonzero eigenvalues of K_rfᵀK_rf."""
-        return self.retain_gram(self.original.n * self.factor.unwhiten(thin(self.flat).T))
+        factor, flat = self.spanned()
+        return self.retain_gram(self.original.n * factor.unwhiten(thin(flat).T))
 
     def cross_norm(self, frobenius: bool) -> Estimate:
         return Estimate((self._cross.trace() if frobenius else largest(self._cross)) ** 0.5)

@@ -25,12 +25,16 @@ def near(seed, intercept, weighted, distance):
 @pytest.mark.parametrize("distance", [1e-4, 1e-8, 1e-11])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("intercept", [False, True])
-def test_the_self_leverage_keeps_its_digits_and_the_bounds_hold(intercept, weighted, distance):
+def test_the_leverages_keep_their_digits_and_the_bounds_hold(intercept, weighted, distance):
     for seed in range(4):
         case = near(seed, intercept, weighted, distance)
         (F, _, weights), X = case.part(case.rows), scipy.sparse.csr_array(case.X)
         split = (replace(case, X=X) if seed == 3 else case).split()
         assert relative(split.K_ff, 5 * case.retrained.leverage(F, F)) <= 1e-9
+        cross = 5 * case.retrained.leverage(case.X[2:], F)
+        assert relative(split.K_rf, cross) <= 1e-9
+        assert relative(split.K_rf_norm, np.linalg.norm(cross, 2)) <= 1e-9
+        assert relative(split.K_rf_frobenius, np.linalg.norm(cross)) <= 1e-9
         assert relative(split.rho_max, case.retrained.rho_max(F, weights)) <= FLOOR
         assert max(bound_ratios(case, split).values()) <= 1
 

@@ -49,20 +49,20 @@ class Setting:
         return fit.leverage(self.case.X, self.F)
 
     @cached_property
-    def self_unit(self):
-        """Of e⁻ and K_ff."""
+    def unit(self):
+        """Of e⁻, K_ff and K_rf."""
         errors = (allowed(self.exact, measure) for measure in (self.residual, self.leverage))
         return max(*errors, GAP_TOLERANCE) / THRESHOLD
 
     @cached_property
-    def unit(self):
-        """Of A H⁻¹Fᵀ for any rows A, which the rounding of A moves by up to ε |A| |H⁻¹Fᵀ|.
+    def row_unit(self):
+        """Of a step's outputs on rows A, which the rounding of A moves by up to ε |A| |H⁻¹Fᵀ|.
 
         Refits miss that term by luck where so few rows remain that all their orders are alike.
         """
         steps = rounded(self.exact._solve(self.exact._centred(self.F).transpose()))
         moved = EPS * norm(np.abs(self.case.X) @ np.abs(steps)) / norm(self.leverage(self.exact))
-        return max(self.self_unit, moved)
+        return max(self.unit, moved)
 
     def rho(self, share, weights=None):
         limit = self.exact.rho_max(self.F, self.w if weights is None else weights)
@@ -90,7 +90,7 @@ class Setting:
             e = norm(self.residual(self.exact))
             size = rho * norm(self.leverage(self.exact) * both, 2) * e / (1 - share) ** 2
             for value in (ours, gap.on(self.case.X)):
-                assert norm(value - exact) <= THRESHOLD * self.unit * size
+                assert norm(value - exact) <= THRESHOLD * self.row_unit * size
             assert gap.exact
         return gap
 
@@ -121,7 +121,7 @@ def test_statement_2_a_trainers_weights(s, share, retain):
     exact = rounded(trained._residual(s.F, s.y) - s.exact._residual(s.F, s.y))
     if gap := s.gap(lv.GradDiff(lv.trainer_rho(forget, retain, n=s.n, m=m))):
         size = norm(s.residual(s.exact)) * share / (1 - share) ** 2
-        assert norm(gap.forget - exact) <= THRESHOLD * s.unit * size
+        assert norm(gap.forget - exact) <= THRESHOLD * s.row_unit * size
 
 
 @pytest.mark.parametrize("solver", NAMES)
@@ -133,9 +133,9 @@ def test_statement_3_self_leverage_is_positive_semidefinite(solver, case):
     assert np.array_equal(K, K.T)
     assert values[0] >= -THRESHOLD * EPS * values[-1]
     assert abs(s.split.lambda_max - values[-1]) <= THRESHOLD * EPS * values[-1]
-    assert norm(K - exact[case.rows]) <= THRESHOLD * s.self_unit * norm(exact)
-    for ours, rows in ((s.split.K_rf, case.kept), (s.split.K(case.X), ...)):
+    for ours, rows in ((K, case.rows), (s.split.K_rf, case.kept)):
         assert norm(ours - exact[rows]) <= THRESHOLD * s.unit * norm(exact)
+    assert norm(s.split.K(case.X) - exact) <= THRESHOLD * s.row_unit * norm(exact)
 
 
 def unit_with_original(s):
@@ -149,7 +149,7 @@ def test_statement_4_retraining_moves_by_leverage_times_residual(solver, case):
     K, e = s.split.K(case.X) / s.n, s.split.residual_original
     moved = rounded(s.exact._residual(case.X, case.y) - case.original._residual(case.X, case.y))
     size = norm(s.leverage(s.exact)) * norm(s.residual(case.original))
-    assert norm(K @ e - moved) <= THRESHOLD * unit_with_original(s) * size
+    assert norm(K @ e - moved) <= THRESHOLD * max(unit_with_original(s), s.row_unit) * size
 
 
 def check_residuals(s):
@@ -175,7 +175,7 @@ def test_statement_6_woodbury(solver, case):
     identity = eye(len(s.F))
     inverse = (identity - case.original._leverage(s.F, s.F)).inv()
     error = norm(s.split.K_ff / s.n - rounded(inverse - identity))
-    assert error <= THRESHOLD * s.self_unit * norm(s.leverage(s.exact))
+    assert error <= THRESHOLD * s.unit * norm(s.leverage(s.exact))
 
 
 @given(settings_of(plain), shares)
@@ -240,7 +240,7 @@ def test_statement_12_modes(s, share):
     assert norm(U @ modes.coefficients - e) <= THRESHOLD * s.unit * norm(e)
     assert abs(modes.share.sum() - e.any()) <= THRESHOLD * EPS
     pushed = rho / s.n * modes.amplification[:, None] * modes.coefficients
-    size = THRESHOLD * s.unit * norm(e) / (1 - share) ** 2
+    size = THRESHOLD * s.row_unit * norm(e) / (1 - share) ** 2
     assert norm((U * values) @ pushed - gap.forget) <= size
     assert norm(split.K_rf @ U @ pushed - gap.retain) <= size * (1 + norm(split.K_rf) / values[0])
 
