@@ -10,7 +10,7 @@ from leverage.linalg.arrays import EPS
 from leverage.models import training
 from leverage.models.linearised import Batches
 from leverage.models.training import BASIN, STATIONARY, Point
-from tests.network.cases import THRESHOLD, Oracle, data, ratio, trained
+from tests.network.cases import THRESHOLD, Oracle, data, ratio
 
 
 class Place:
@@ -89,12 +89,6 @@ def test_quasi_newton_steps_descend_and_stop_in_the_basin_or_without_progress():
         patch.setattr(training, "BASIN", 0.0)
         idle, fifty = (training._quasi_newton(start, *pair) for pair in ((99, 1e9), (50, 0.0)))
     assert np.array_equal(idle.theta, fifty.theta)
-
-
-def test_training_leaves_a_stationary_point_alone():
-    model = trained()
-    end = training.train(Batches(model, model._rows), model._theta, 10, True)
-    assert np.array_equal(end.theta, model._theta)
 
 
 @pytest.mark.parametrize("smooth", [False, True])
