@@ -26,6 +26,7 @@ def words(n, d, outputs=(), seed=0):
     rng = np.random.default_rng(seed)
     columns = (d * rng.random(8 * n) ** 3).astype(int)
     X = sp.csr_array((rng.random(8 * n) / 2, (np.repeat(np.arange(n), 8), columns)), (n, d))
+    X.sum_duplicates()  # or a model would keep a copy
     return X, X @ rng.normal(size=(d, *outputs)) + rng.normal(size=(n, *outputs))
 
 
