@@ -239,9 +239,12 @@ class Logistic(Linear):
     def _preconditioner(self) -> Callable[[Array], Array] | None:
         if self._minimum is None:
             objective, hessian = self._hessian()
-            whole = Whole(Inverse.of_diagonal(objective, hessian), objective.frame, self._common)
+            inverse, frame = Inverse.of_diagonal(objective, hessian), objective.frame
         else:
-            whole = Whole(self._minimum.inverse, self._minimum.frame, self._common)
+            inverse, frame = self._minimum.inverse, self._minimum.frame
+        # Conjugate gradients magnify rounding along any eigenvalue but the lowest, and a residual
+        # hardly shows a common shift. So those go to the bottom of a rough factor's spectrum.
+        whole = Whole(inverse, frame, self._common * (100 if inverse.rough else 1))
         return lambda v: whole.solve(v.reshape(-1, 1)).reshape(v.shape)
 
     def _state(self) -> str:

@@ -250,3 +250,24 @@ def test_how_the_error_of_a_step_is_measured(theta, step, error):
         objective, objective.at(np.array([theta], float).T), model._minimum.inverse
     )
     assert search.error(np.array([step], float).T) == pytest.approx(error)
+
+
+@pytest.mark.parametrize("intercept", [False, "penalised"])
+@pytest.mark.parametrize("d", [1, 5])
+def test_without_a_free_intercept_the_rough_factor_holds_the_mean_row(d, intercept):
+    """Opposite rows about their mean, each along one axis, leave it nothing to miss."""
+    X = 30 + np.kron(np.eye(d), [[1.0], [-1.0]]).repeat(2, axis=0)
+    objective, hessian = lv.logistic(X, np.arange(4 * d) % 2, intercept=intercept)._hessian()
+    H, rough = hessian.matrix(objective), Inverse.of_diagonal(objective, hessian).factor
+    values = np.linalg.eigvalsh(rough.whiten(rough.whiten(np.triu(H) + np.triu(H, 1).T).T))
+    assert 1 / 6 <= values[0] <= values[-1] <= 1 + FLOOR  # a unit is at most √6 too large
+
+
+@pytest.mark.parametrize("intercept", [True, False, "penalised"])
+def test_the_stability_limit_of_wide_x_far_from_zero(intercept):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(30, 700)) + 1e4 * (rng.random(700) < 0.2)
+    split = lv.split(lv.logistic(X, np.arange(30) % 3, intercept=intercept), [20, 22])
+    blocks = [np.diag(p) - np.outer(p, p) for p in split.retrained.probabilities(X[[20, 22]])]
+    bent = split.K_ff.reshape(6, 6) @ scipy.linalg.block_diag(*blocks) / split.n
+    assert split.rho_max * np.linalg.eigvals(bent).real.max() == pytest.approx(1, abs=1e-3)

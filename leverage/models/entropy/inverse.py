@@ -64,24 +64,28 @@ class Diagonal(Factor):
 
     Attributes:
         units: (width, p).
-        means: (width, p), what is taken from each feature; 0 for the intercept, or without one.
+        means: (width, p).
+        shares: (width, p), or (width, 1) for a free intercept alone. Centring takes
+            (row · shares) · means from a row.
     """
 
     units: Array
     means: Array
+    shares: Array
 
     def whiten(self, rows: Array) -> Array:
         width, p = self.units.shape
         given = rows.reshape(len(rows), max(width - 1, 1), p)
         out = np.concatenate([given, -given.sum(axis=1, keepdims=True)][:width], axis=1)
-        for own, means in zip(out.swapaxes(0, 1), self.means, strict=True):
-            own -= own[:, :1] * means
+        for own, means, shares in zip(out.swapaxes(0, 1), self.means, self.shares, strict=True):
+            own -= (own[:, : len(shares)] @ shares)[:, None] * means
         out /= self.units
         return out.reshape(len(rows), width * p)
 
     def unwhiten(self, columns: Array) -> Array:
         out = columns.reshape(*self.units.shape, columns.shape[1]) / self.units[..., None]
-        out[:, 0] -= np.einsum("cp,cpk->ck", self.means, out)
+        along = np.einsum("cp,cpk->ck", self.means, out)
+        out[:, : self.shares.shape[1]] -= self.shares[..., None] * along[:, None]
         return (out[:-1] - out[-1] if len(out) > 1 else out).reshape(-1, columns.shape[1])
 
 
@@ -131,15 +135,20 @@ class Inverse:
         diagonal += objective.penalty.T
         lead, width = objective.frame.lead, objective.width
         # Centring parts the features from the intercept, which halves the passes on real data.
-        means = lead * sums[:width] / diagonal[:width, :1]
-        means[:, 0] = 0.0
-        squares = np.maximum(diagonal[:width] - means * sums[:width], 1e-8 * diagonal[:width])
+        mass = hessian.variances.sum(axis=0)[:width, None] + 1e-300
+        means = sums[:width] / mass
+        means[:, : int(objective.free)] = 0.0
+        squares = np.maximum(diagonal[:width] - means * sums[:width], 1e-12 * diagonal[:width])
         # Features of like size get one unit. Steps then stay among the combinations of the rows,
         # and off those a wide X has only the slight curvature of the penalty.
         features = squares[:, lead:]
         typical = np.sort(features[:, :: 1 + objective.size // 512])
         np.maximum(features, 4 * typical[:, [typical.shape[1] // 2]], out=features)
-        factor = Diagonal(np.sqrt(squares), means)
+        shares = np.ones((width, 1))
+        if not objective.free:  # then invert diag(squares) + mass · means meansᵀ
+            root = np.sqrt(1 + (means * sums[:width] / squares).sum(axis=1, keepdims=True))
+            shares = sums[:width] / squares / (root * (root + 1))
+        factor = Diagonal(np.sqrt(squares), means, shares)
         return cls(hessian, factor, diagonal[:-1], np.arange(objective.n))
 
     @property
