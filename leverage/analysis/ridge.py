@@ -16,6 +16,7 @@ from leverage.linalg.arrays import EPS, Array, check_size
 from leverage.linalg.factors import Factor, Woodbury, cholesky, thin
 from leverage.linalg.implicit import Implicit, Spanned
 from leverage.linalg.solution import MAX_DEFECT, TOLERANCE, Solution
+from leverage.linalg.solvers.dual import Kernel
 from leverage.linalg.spectrum import Spectrum, largest, squared_norm
 from leverage.linalg.subspace import Completed
 from leverage.models.ridge import Ridge
@@ -133,11 +134,28 @@ class Exact(Whitened):
     def roots(self, white: Array, weights: Array) -> Array:
         return np.asarray(np.sqrt(weights)[:, None] * white[:, 0])
 
+    @cached_property
+    def _all_in_span(self) -> bool:
+        """Whether every retained row has weight enough to lie in the span that the factor knows.
+
+        A step outside it grows as 1 / alpha, and such rows would see nothing but its rounding.
+        """
+        weights = self.rest.targets()[1] if self.rest.weighted and self.rest.readable else None
+        if weights is None:
+            return not self.rest.weighted
+        return bool(weights.min() >= 1e-4 * weights.max())
+
     def spanned(self) -> tuple[Factor, Array]:
-        if not isinstance(self.factor, Completed):
-            return super().spanned()
-        # A step outside the span grows as 1 / alpha, and retained rows would see its rounding.
-        return self.factor.restricted, self.flat[:, len(self.factor.space.scale) :]
+        if isinstance(self.factor, Completed) and self._all_in_span:
+            return self.factor.restricted, self.flat[:, len(self.factor.space.scale) :]
+        return super().spanned()
+
+    def known_cross_kernel(self) -> Array | None:
+        """In the dual form, a whitened row ends with its weighted leverages on retained rows."""
+        if isinstance(self.factor, Kernel) and self._all_in_span:
+            duals = self.flat[:, self.rest.shape[1] :]
+            return np.asarray((self.original.n * duals / self.factor.root).T)
+        return None
 
     def runs_away(self, weights: Array) -> bool:
         """Whether a row with weight moves a direction that nothing holds, so that rho_max is 0."""

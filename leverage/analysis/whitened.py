@@ -133,7 +133,13 @@ class Whitened(Local):
         """The factor and V, without any directions that no retained row has."""
         return self.factor, self.flat
 
+    def known_cross_kernel(self) -> Array | None:
+        """K_rf, where the whitening has already given it."""
+        return None
+
     def cross_kernel(self) -> Array:
+        if (known := self.known_cross_kernel()) is not None:
+            return known
         factor, flat = self.spanned()
         out, start = np.empty((len(self.rest) * self.block, len(flat))), 0
         for image in self.retain_images(self.original.n * factor.unwhiten(flat.T)):
@@ -154,6 +160,9 @@ class Whitened(Local):
     @cached_property
     def _cross(self) -> Array:
         """A small matrix with the nonzero eigenvalues of K_rfᵀK_rf."""
+        if (known := self.known_cross_kernel()) is not None:
+            known = thin(known)
+            return np.asarray(known @ known.T)
         factor, flat = self.spanned()
         return self.retain_gram(self.original.n * factor.unwhiten(thin(flat).T))
 

@@ -22,6 +22,25 @@ def near(seed, intercept, weighted, distance):
     return Case(X, rng.normal(size=(5, 1)), np.arange(2), distance**2, intercept, weights)
 
 
+def check_cross_leverage(case, split):
+    cross = len(case.X) * case.retrained.leverage(case.X[case.kept], case.X[case.rows])
+    assert relative(split.K_rf, cross) <= 1e-9
+    assert relative(split.K_rf_norm, np.linalg.norm(cross, 2)) <= 1e-9
+    assert relative(split.K_rf_frobenius, np.linalg.norm(cross)) <= 1e-9
+
+
+@pytest.mark.parametrize("solver", ["dual", "qr"])
+@pytest.mark.parametrize("least", [None, 0.1, 1e-40, 0.0])
+@pytest.mark.parametrize("intercept", [False, True])
+def test_wide_rows_keep_their_cross_leverage_with_or_without_weight(intercept, least, solver):
+    """K_ff is 1e12 times K_rf, but for a retained row whose weight leaves it outside the span."""
+    rng, weights = np.random.default_rng(0), None if least is None else np.r_[1:8, least]
+    for m in (2, 5):
+        X, y = rng.normal(size=(8, 12)) + 3, rng.normal(size=(8, 1))
+        case = Case(X, y, np.arange(m), 1e-12, intercept, weights)
+        check_cross_leverage(case, case.split(solver))
+
+
 @pytest.mark.parametrize("distance", [1e-4, 1e-8, 1e-11])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("intercept", [False, True])
@@ -31,10 +50,7 @@ def test_the_leverages_keep_their_digits_and_the_bounds_hold(intercept, weighted
         (F, _, weights), X = case.part(case.rows), scipy.sparse.csr_array(case.X)
         split = (replace(case, X=X) if seed == 3 else case).split()
         assert relative(split.K_ff, 5 * case.retrained.leverage(F, F)) <= 1e-9
-        cross = 5 * case.retrained.leverage(case.X[2:], F)
-        assert relative(split.K_rf, cross) <= 1e-9
-        assert relative(split.K_rf_norm, np.linalg.norm(cross, 2)) <= 1e-9
-        assert relative(split.K_rf_frobenius, np.linalg.norm(cross)) <= 1e-9
+        check_cross_leverage(case, split)
         assert relative(split.rho_max, case.retrained.rho_max(F, weights)) <= FLOOR
         assert max(bound_ratios(case, split).values()) <= 1
 
