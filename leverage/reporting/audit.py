@@ -34,6 +34,7 @@ class Part(NamedTuple):
     over: Callable[[Callable[[Array], Array]], Array]  # a function of rows, over all in batches
     targets: Array
     reference: Array  # the retrained model's outputs
+    original: Array
 
 
 def auc(members: Array, others: Array) -> float:
@@ -51,8 +52,9 @@ class Auditor:
         self.kind = "values" if model.classes is None else "logits"
         self.height = max(1, min(model._batch // 4, READ // model._rows.shape[1]))
 
-        def retrained(x: Array) -> Array:
-            return split.retrained._tape(split.retrained._theta, x).outputs
+        def both(x: Array) -> Array:
+            """In one pass, because reading a row costs more than a linear model's output."""
+            return np.stack([m._tape(m._theta, x).outputs for m in (split.retrained, model)], 1)
 
         def training(rows: Rows) -> Part:
             def over(function: Callable[[Array], Array]) -> Array:
@@ -60,7 +62,7 @@ class Auditor:
                 blocks = rows.compressed(TERMS) if sparse else rows.blocks(self.height)
                 return np.concatenate([function(block.x) for block in blocks])
 
-            return Part(over, rows.targets()[0], over(retrained))
+            return Part(over, rows.targets()[0], *over(both).swapaxes(0, 1).copy())
 
         self.parts = {"forget": training(self.local.gone), "retain": training(self.local.rest)}
         if test is not None:
@@ -68,11 +70,12 @@ class Auditor:
                 raise TypeError(f"test must be a pair (X, y), got a {type(test).__name__}.")
             checks.same_index(X_test=test[0], y_test=test[1])
             over = partial(model._map, test[0])
-            if not len(reference := over(retrained)):
+            reference, original = over(both).swapaxes(0, 1).copy()
+            if not len(reference):
                 raise ValueError("test has no rows. Leave it out, or pass some.")
             y = model._targets(test[1], len(reference))
             targets = encoded(y, "y_test", reference.shape, model.classes)
-            self.parts["test"] = Part(over, targets, reference)
+            self.parts["test"] = Part(over, targets, reference, original)
 
     def forecast(self, name: str, method: Method) -> Entry:
         entry = Entry(name, repr(method), quality(is_exact(self.local, method)), "stable")
@@ -106,11 +109,7 @@ class Auditor:
                 )
             return np.array(outputs, dtype=np.float64)  # the function may reuse its buffer
 
-        found = {}
-        for rows, part in self.parts.items():
-            outputs = part.over(batch)
-            check(outputs, f"the outputs of {argument} on the {rows} rows", self.kind)
-            found[rows] = measure(self.kind, outputs, part.reference, part.targets)
+        found = self._measured(lambda part: part.over(batch), argument)
         entry = Entry(name, model.source, "observed")
         if not model.only_probabilities:
             return self._filled(entry, found, "rms")
@@ -119,10 +118,22 @@ class Auditor:
         note = "It gives only probabilities, so it has no logit gaps; rows are ranked by prob_rms."
         return self._filled(replace(entry, note=note), found, "prob_rms")
 
+    def own(self, name: str, source: str, outputs: Callable[[Part], Array]) -> Entry:
+        return self._filled(Entry(name, source, "observed"), self._measured(outputs, name), "rms")
+
+    def _measured(self, of: Callable[[Part], Array], argument: str) -> dict[str, Measured]:
+        found = {}
+        for rows, part in self.parts.items():
+            check(outputs := of(part), f"the outputs of {argument} on the {rows} rows", self.kind)
+            found[rows] = measure(self.kind, outputs, part.reference, part.targets)
+        return found
+
     def _filled(self, entry: Entry, found: Mapping[str, Measured], size: str) -> Entry:
         sizes, exact = found["retain"].by_row[size], entry.basis != "approximate"
         more: dict[str, Any] = {rows: measured.comparison for rows, measured in found.items()}
-        more["most_affected"] = Ranking.of("gap", self.split.retain_ids, sizes, AFFECTED, exact)
+        top = ~(sizes < np.sort(sizes)[-AFFECTED:][0])  # a stable sort of all takes far longer
+        ids = self.split.retain_ids[top]
+        more["most_affected"] = Ranking.of("gap", ids, sizes[top], AFFECTED, exact)
         if "test" in found:
             more["auc"] = auc(found["forget"].by_row["loss"], found["test"].by_row["loss"])
         return replace(entry, **more)
@@ -187,14 +198,12 @@ def audit(
     measures = VALUE_MEASURES if auditor.kind == "values" else MEASURES
     bounds = read_limits({} if limits is None else limits, measures, tuple(auditor.parts))
 
-    def own(name: str, model: Any, source: str) -> Entry:
-        while name in named:
-            name = f"({name})"
-        return auditor.observe(name, subject(local, model, name)._replace(source=source), name)
+    def unused(name: str) -> str:
+        return unused(f"({name})") if name in named else name
 
     entries = [
-        own("retrained", split.retrained, split.reference),
-        own("original", split.model, "doing nothing"),
+        auditor.own(unused("retrained"), split.reference, lambda part: part.reference),
+        auditor.own(unused("original"), "doing nothing", lambda part: part.original),
     ]
     for name, item in named.items():
         if isinstance(item, Subject):
