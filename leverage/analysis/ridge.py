@@ -228,8 +228,11 @@ class Exact(Whitened):
             return residual
         # The forget rows may have spoilt the original fit alone. Then e⁺ = (I + K_ff/n)⁻¹e⁻.
         matrix = np.eye(len(residual)) + (self.flat @ self.flat.T) * self.weights
-        other = (self.residual_error + self.error) * np.linalg.cond(matrix)
-        return np.linalg.solve(matrix, self.outputs) if other < error else residual
+        units = np.sqrt(matrix.diagonal())[:, None]  # a huge row alone is no ill conditioning
+        matrix = matrix / units / units.T
+        if not (self.residual_error + self.error) * np.linalg.cond(matrix) < error:
+            return residual
+        return np.asarray(np.linalg.solve(matrix, self.outputs / units) / units)
 
     def original_losses(self) -> Array:
         return self.original._loss.value(self._original_residual(GAP_TOLERANCE), self.targets)

@@ -112,3 +112,22 @@ def test_a_far_row_without_a_push_does_not_hide_a_near_one():
         (F, _, _), push = case.part(case.rows), np.array([1.0, 0.0])
         limit = case.split().gap(lv.GradDiff(0.0, push)).rho_max
         assert relative(limit, case.retrained.rho_max(F, push)) <= 1e-9
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(
+    ("seed", "design", "limit"),
+    [
+        (447, "conditioned", 0.1),
+        (621, "conditioned", 0.1),
+        (707, "offsets", 1e-7),
+        (594, "offsets", FLOOR),
+    ],
+)
+def test_original_residuals_are_as_good_as_the_retrained_fit_beside_a_huge_row(
+    seed, design, limit, weighted
+):
+    case = hard(seed, design, "huge row")
+    case = replace(case, weights=np.linspace(0.5, 2, len(case.X)) if weighted else None)
+    exact = case.original.residual(*case.part(case.rows)[:2])
+    assert relative(case.split().residual_original, exact) <= limit
