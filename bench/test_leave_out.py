@@ -1,4 +1,7 @@
-"""Leave-out against its peers, with the fit included on both sides."""
+"""Leave-out against its peers, with the fit included on both sides.
+
+Where a side takes seconds, the answers that are compared come from the timed calls.
+"""
 
 import numpy as np
 import pytest
@@ -31,20 +34,19 @@ def influence(X, y):
 def test_groups(race):
     cvmatrix = pytest.importorskip("cvmatrix.cvmatrix")
     X, y, groups = problem(50_000, 256)
+    out = np.full(len(y), np.nan)
 
     def peer():
         folds = cvmatrix.CVMatrix(center_X=True, center_Y=True, scale_X=False, scale_Y=False)
         folds.fit(X, y[:, None])
-        out = np.empty(len(y))
         for rows in np.argsort(groups).reshape(-1, 10):
             (gram, right), (x_mean, _, y_mean, _) = folds.training_XTX_XTY(rows)
             gram.flat[:: len(gram) + 1] += 1.0
             out[rows] = ((X[rows] - x_mean) @ np.linalg.solve(gram, right) + y_mean)[:, 0]
-        return out
 
-    np.testing.assert_allclose(by_group(X, y, groups), peer(), atol=1e-11)
     peers = {"cvmatrix and a solve per fold": peer}
     race("5,000 groups out, 50,000 × 256", lambda: by_group(X, y, groups), peers, 15)
+    np.testing.assert_allclose(by_group(X, y, groups), out, atol=1e-11)
 
 
 def test_path(race):
@@ -75,9 +77,10 @@ def test_wide_path(race, n, d, factors):
 
 def test_dfbetas(race):
     X, y, _ = problem(1_500, 40)
-    np.testing.assert_allclose(by_row(X, y).dfbetas, influence(X, y).dfbetas, atol=1e-11)
-    peers = {"statsmodels": lambda: influence(X, y).dfbetas}
+    theirs = []
+    peers = {"statsmodels": lambda: theirs.append(influence(X, y).dfbetas)}
     race("DFBETAS, 1,500 × 40", lambda: by_row(X, y).dfbetas, peers, 300)
+    np.testing.assert_allclose(by_row(X, y).dfbetas, theirs[0], atol=1e-11)
 
 
 @pytest.mark.parametrize(("n", "d"), [(1_500, 40), (50_000, 256)])
@@ -111,10 +114,9 @@ def test_students(race, own):
         """The body of `cross_val_predict`. Its default tolerance is far looser than ours."""
         return [Ridge(**options).fit(X[~out], y[~out]).predict(X[out]) for out in folds]
 
-    truth = peer(folds[:1], tol=1e-12)[0]
-    np.testing.assert_allclose(by_group(X, y, students)[folds[0]], truth, atol=1e-7)
-    job = f"2,972 InstEval students out, {X.shape[1]:,} columns"
-    race(job, lambda: by_group(X, y, students), {"Ridge on 1% of the folds": peer}, 1)
+    job, ours = f"2,972 InstEval students out, {X.shape[1]:,} columns", []
+    race(job, lambda: ours.append(by_group(X, y, students)), {"Ridge on 1% of the folds": peer}, 1)
+    np.testing.assert_allclose(ours[0][folds[0]], peer(folds[:1], tol=1e-12)[0], atol=1e-7)
 
 
 @pytest.mark.parametrize(

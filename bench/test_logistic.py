@@ -2,7 +2,8 @@
 
 A peer gets the fewest iterations that reach that accuracy. One that would need minutes is stopped
 early, and checked to be still short of it, so that its ratio is a lower bound. `sag` and `saga`
-are far slower here, and `liblinear` penalises the intercept.
+are far slower here, and `liblinear` penalises the intercept. For ten classes only newton-cg is
+timed, to keep the run short.
 """
 
 import warnings
@@ -18,18 +19,18 @@ from sklearn.linear_model import LogisticRegression
 import leverage as lv
 
 ROWS = np.arange(100) * 599
+MODELS = {}
+"""The fits of MNIST's digits or their parity, by the number of classes, from the timed calls."""
 
 
 @cache
-def mnist(folder, classes):
-    """The pixels, the digits or their parity, and the model."""
+def mnist(folder):
     with np.load(folder / "mnist_70k.npz") as file:
-        X, y = file["x_train"].reshape(-1, 784) / 255, file["y_train"] % classes
-    return X, y, lv.logistic(X, y)
+        return file["x_train"].reshape(-1, 784) / 255, file["y_train"]
 
 
 def peers(X, y, truth, start=None, reach=None, short=None):
-    """A fit for each solver and number of iterations, which checks its own accuracy."""
+    """A fit for each solver and number of iterations, which checks itself against truth()."""
 
     def fit(solver, iterations, accurate):
         peer = LogisticRegression(solver=solver, tol=0, max_iter=iterations, warm_start=True)
@@ -38,7 +39,7 @@ def peers(X, y, truth, start=None, reach=None, short=None):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             peer.fit(X, y)
-        assert (np.abs(peer.coef_ - truth.coef).max() <= 1e-8) == accurate
+        assert (np.abs(peer.coef_ - truth().coef).max() <= 1e-8) == accurate
 
     return {
         f"{solver}{note}": lambda run=(solver, iterations, not note): fit(*run)
@@ -48,32 +49,36 @@ def peers(X, y, truth, start=None, reach=None, short=None):
 
 
 @pytest.mark.parametrize(
+    ("classes", "reach", "short"),
+    [(2, {"newton-cholesky": 8}, {"newton-cg": 9, "lbfgs": 120}), (10, {}, {"newton-cg": 11})],
+    ids=["two", "ten"],
+)
+def test_fit(race, data, classes, reach, short):
+    X, digits = mnist(data)
+    y = digits % classes
+
+    def ours():
+        MODELS[classes] = lv.logistic(X, y)
+
+    fits = peers(X, y, lambda: MODELS[classes], None, reach, short)
+    race(f"fit MNIST, {classes} classes", ours, fits, target=1)
+
+
+@pytest.mark.parametrize(
     ("classes", "target", "reach", "short"),
     [
         (2, 15, {"newton-cholesky": 3}, {"newton-cg": 2, "lbfgs": 120}),
-        (10, 10, {}, {"newton-cholesky": 1, "newton-cg": 2, "lbfgs": 120}),
+        (10, 10, {}, {"newton-cg": 2}),
     ],
     ids=["two", "ten"],
 )
 def test_forget(race, data, classes, target, reach, short):
-    X, y, model = mnist(data, classes)
-    rest = np.delete(X, ROWS, axis=0), np.delete(y, ROWS)
-    refits = peers(*rest, model.forget(ROWS), model, reach, short)
+    X, digits = mnist(data)
+    y = digits % classes
+    model = MODELS.get(classes) or lv.logistic(X, y)
+    truth = model.forget(ROWS)
+    refits = peers(np.delete(X, ROWS, 0), np.delete(y, ROWS), lambda: truth, model, reach, short)
     race(f"forget 100 MNIST rows, {classes} classes", lambda: model.forget(ROWS), refits, target)
-
-
-@pytest.mark.parametrize(
-    ("classes", "reach", "short"),
-    [
-        (2, {"newton-cholesky": 8}, {"newton-cg": 9, "lbfgs": 120}),
-        (10, {}, {"newton-cholesky": 1, "newton-cg": 11, "lbfgs": 300}),
-    ],
-    ids=["two", "ten"],
-)
-def test_fit(race, data, classes, reach, short):
-    X, y, model = mnist(data, classes)
-    fits = peers(X, y, model, None, reach, short)
-    race(f"fit MNIST, {classes} classes", lambda: lv.logistic(X, y), fits, target=1)
 
 
 def wide(kind, n, d, classes):
@@ -105,5 +110,6 @@ def wide(kind, n, d, classes):
 def test_wide_fit(race, kind, n, d, classes, iterations):
     """L-BFGS stops before it reaches this accuracy, and newton-cholesky needs a dense Hessian."""
     X, y = wide(kind, n, d, classes)
-    fits = peers(X, y, lv.logistic(X, y), reach={"newton-cg": iterations})
-    race(f"fit {kind}, {n:,} × {d:,}, {classes} classes", lambda: lv.logistic(X, y), fits, target=1)
+    job, ours = f"fit {kind}, {n:,} × {d:,}, {classes} classes", {}
+    fits = peers(X, y, lambda: ours["model"], reach={"newton-cg": iterations})
+    race(job, lambda: ours.update(model=lv.logistic(X, y)), fits, target=1)
