@@ -1,6 +1,7 @@
 """Logistic regression, from which rows are forgotten to the accuracy of a refit."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ import numpy as np
 from leverage.data import checks, labels
 from leverage.data.ids import shown
 from leverage.data.rows import Rows
+from leverage.errors import PrecisionError
 from leverage.linalg import sparse
 from leverage.linalg.arrays import Array, frozen
 from leverage.linalg.factors import Factor
@@ -156,10 +158,12 @@ class Logistic(Linear):
         theta, objective.screen = known.point.theta, known.screen and known.screen.without(ranks)
         gradient = known.point.gradient - (lost.at(theta).gradient - lost.penalty * theta)
         start = Point(theta, np.delete(known.point.logits, ranks, axis=0), gradient)
-        return self._holding(rest, minimise(objective, start, inverse))
+        with suppress(PrecisionError):
+            return self._holding(rest, minimise(objective, start, inverse))
+        return self._refitted(rest)
 
     def _refitted(self, rows: Rows) -> Self:
-        """Start from these parameters, unless they are worse than ignoring X."""
+        """Start from these parameters, unless they are worse than ignoring X or lead nowhere."""
         if (columns := _used(rows)) is not None:
             return self._refitted_in(rows, columns)
         objective = self._objective(rows)
@@ -168,7 +172,9 @@ class Logistic(Linear):
             warm = objective.at(objective.frame.shifted(self._theta))
             blind = np.broadcast_to(cold[0], warm.logits.shape)
             if objective.value(*warm.place) <= objective.value(cold, blind):
-                return self._holding(rows, minimise(objective, warm))
+                with suppress(PrecisionError):
+                    return self._holding(rows, minimise(objective, warm))
+                objective = self._objective(rows)
         return self._holding(rows, minimise(objective, cold))
 
     def _refitted_in(self, rows: Rows, columns: Array) -> Self:

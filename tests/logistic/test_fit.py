@@ -18,7 +18,7 @@ from tests.logistic.oracles import (
     newton_step,
     parameters,
 )
-from tests.logistic.problems import CASES, blobs, drawn, fill_value, ordinary
+from tests.logistic.problems import CASES, blobs, drawn, fill_value, mixed_units, ordinary
 
 INTERCEPTS = [True, False, "penalised"]
 seeds = st.integers(0, 2**32 - 1)
@@ -43,6 +43,10 @@ def test_hard_data_on_every_route(spoil, classes, route):
 @given(st.integers(2, 3), st.sampled_from(INTERCEPTS), seeds)
 def test_forget_is_the_refit(spoil, classes, intercept, seed):
     fit_and_forget(drawn(spoil, classes, seed, n=24), intercept)
+
+
+def test_a_deletion_whose_warm_start_stalls_starts_again_as_a_refit_would():
+    fit_and_forget(drawn(mixed_units, 3, 1273, n=24), True)
 
 
 @given(st.integers(2, 4), st.sampled_from([False, "penalised"]), st.integers(-8, 3), seeds)
