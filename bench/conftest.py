@@ -29,11 +29,9 @@ def race(benchmark):
 
     def run(job, ours, peers, target=2.0, budget=0.5):
         time.sleep(0.12)
-        start = time.perf_counter()
-        ours()
-        rounds = int(min(max(budget / (time.perf_counter() - start), 3), 300))
-        benchmark.pedantic(ours, rounds=rounds)
-        own = benchmark.stats.stats.min
+        benchmark.pedantic(ours)
+        if (own := benchmark.stats.stats.min) < 5:
+            own = min(own, *seconds(ours, budget))
         for name, peer in peers.items():
             other = min(seconds(peer, budget))
             goal = target[name] if isinstance(target, dict) else target
