@@ -118,12 +118,17 @@ class Curvature:
                 raise krylov.NoConvergenceError("it is singular to working precision")
         return factor
 
+    @property
+    def least(self) -> float:
+        """What the penalty and the damping add to the diagonal."""
+        return self.rows.model.alpha + self.n * self.damping
+
     @cached_property
     def precondition(self) -> krylov.Operator | None:
         if (factor := self.factor) is not None:
             return lambda vector: factor.solve(vector[:, None])[:, 0]
         known = self.fitted._preconditioner() if self.fitted else None
-        known = known or self.rows.preconditioner(self.rows.model.alpha + self.n * self.damping)
+        known = known or self.rows.preconditioner(self.least)
         return known and flat(known, self.rows.theta.shape)
 
     def solve(self, right: Array) -> tuple[Array, float]:

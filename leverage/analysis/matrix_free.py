@@ -37,8 +37,10 @@ class MatrixFree(Approximate):
                 top = self._top
             else:
                 floor = 0.01 / rhos[-1] if push.slope is not None and rhos[-1:].any() else 0.0
-                top = krylov.top(f, h, start, precondition, floor)
-            steps, left, limit = krylov.below_limit(h, f, rhos, constant, slope, precondition, top)
+                top = krylov.top(f, h, start, precondition, floor, least=self.h.least)
+            steps, left, limit = krylov.below_limit(
+                h, f, rhos, constant, slope, precondition, top, self.h.least
+            )
         return Points((steps + offset).reshape(len(steps), *shape), limit, left)
 
     def _start(self, weight: Array | float = 1.0) -> Array:
@@ -50,7 +52,10 @@ class MatrixFree(Approximate):
     @cached_property
     def _top(self) -> krylov.Top:
         f, start = flat(self.at_forget.curvature(), self.original._theta.shape), self._start()
-        return krylov.top(f, self.h.times, start, self.h.precondition)
+        return self._climbed(f, start)
+
+    def _climbed(self, f: krylov.Operator, start: Array) -> krylov.Top:
+        return krylov.top(f, self.h.times, start, self.h.precondition, least=self.h.least)
 
     def _influence(self, cotangent: Array) -> Array:
         """n H⁻¹J_fᵀ cotangent: one solve."""
@@ -77,7 +82,7 @@ class MatrixFree(Approximate):
         f = flat(lambda step: rows.pull(rows.push(step)), rows.theta.shape)
         with explained(self.original):
             start = rows.pull(drawn).ravel()
-            value, left, _ = krylov.top(f, self.h.times, start, self.h.precondition)
+            value, left, _ = self._climbed(f, start)
         return Estimate(self.original.n * value, self.original.n * value * left)
 
     def cross_norm(self, frobenius: bool) -> Estimate:

@@ -14,6 +14,8 @@ Operator = Callable[[Array], Array]
 TOLERANCE = 1e-7
 """The relative residual of a solve."""
 ITERATIONS = 10_000
+FINEST = 1e-9
+"""The relative residual past which an eigenvector is not pushed."""
 MARGIN = 1e-5
 """The share of an estimated stability limit that counts as past it."""
 
@@ -160,10 +162,14 @@ def top(
     precondition: Operator | None = None,
     floor: float = 0.0,
     tolerance: float = 1e-3,
+    least: float = np.inf,
 ) -> Top:
     """By LOBPCG from `start`, to this relative residual. Below `floor`, μ matters only roughly.
 
     SciPy's returns the iterate with the least residual, which can be the start itself.
+
+    The error goes by the residual's norm in H⁻¹. A stiff direction that the preconditioner does
+    not know would hide it, so that norm is also bounded through `least`, H's least eigenvalue.
     """
     positive, bent = _wrapped(h, len(start), positive=True), _wrapped(f, len(start))
 
@@ -179,8 +185,10 @@ def top(
         vector, by_h, by_f = basis[0]
         value = float(vector @ by_f)
         residual, right = by_f - value * by_h, max(abs(value), floor) * by_h
-        if (left := relative(residual, right, None)) <= tolerance:
-            left = relative(residual, right, precondition)
+        left = relative(residual, right, None)
+        hidden = np.linalg.norm(by_h) / (10 * least**0.5 + 1e-300)
+        if (left := left * float(np.clip(hidden, 1.0, max(tolerance / FINEST, 1.0)))) <= tolerance:
+            left = max(left, relative(residual, right, precondition))
         if fresh and left <= tolerance:
             break
         if fresh := step > 0 and left <= tolerance / 4:  # confirm the products, which were updated
@@ -211,6 +219,7 @@ def below_limit(
     slope: Array,
     precondition: Operator | None,
     found: Top,
+    least: float = np.inf,
 ) -> tuple[Array, Array, float]:
     """`resolve` for those ascending rhos that are stable, and the limit 1/μ that decides it.
 
@@ -227,7 +236,7 @@ def below_limit(
                 return *resolve(h, f, stable, constant, slope, precondition, known), limit
             except NegativeCurvatureError as error:
                 start = error.direction  # unless H is to blame, it shows a larger μ
-        found, sharp = top(f, h, start, precondition, tolerance=MARGIN), True
+        found, sharp = top(f, h, start, precondition, tolerance=MARGIN, least=least), True
     raise NoConvergenceError("the stability limit could not be found")
 
 

@@ -126,3 +126,15 @@ def test_continuation_ends_at_the_fold_and_not_on_the_branch_beyond(length, forc
     np.testing.assert_allclose(np.ravel(points) / length, np.arcsin(shares[:3]), 0, 1e-10)
     assert end * force == pytest.approx(1, abs=1e-5)
     assert follow(expand, np.zeros(1), shares[:3] / force, 1e-6)[1] is None
+
+
+@pytest.mark.parametrize("stiffness", [1e2, 1e4, 1e6])
+def test_stiff_directions_do_not_hide_the_top_eigenvalue(stiffness):
+    """Rows that share a few strong factors, which no diagonal preconditioner evens out."""
+    rng = np.random.default_rng(0)
+    A = rng.normal(size=(12, 40)) + stiffness * rng.normal(size=(12, 2)) @ rng.normal(size=(2, 40))
+    G, R = A[:2], A[2:]
+    upper = np.linalg.qr(np.vstack([R, np.eye(40)]), "r")
+    truth = np.linalg.norm(np.linalg.solve(upper.T, G.T), 2) ** 2
+    top = krylov.top(lambda v: G @ v @ G, lambda v: R @ v @ R + v, G.sum(axis=0), least=1.0)
+    assert top.value == pytest.approx(truth, rel=1e-4)
