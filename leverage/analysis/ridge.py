@@ -88,6 +88,8 @@ class Exact(Whitened):
             self.error = max(
                 self.error, solution.leverage_error((top @ self.design)[None], (top @ white)[None])
             )
+            if solution.gram is not None and self.factor is solution.factor:
+                self.error = max(self.error, solution.mode_error(self.spectrum.basis[:, 0]))
         if self.error <= (TOLERANCE if self.rest.readable else GAP_TOLERANCE):
             return True
         close = (

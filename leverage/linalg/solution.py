@@ -126,6 +126,11 @@ class Solution:
         probed = rows @ self.probes[:, :PROBES]
         return EPS + 2 * self._factor_error(ratio(norms(probed.T), norms(white.T)) ** 2 / PROBES)
 
+    def mode_error(self, white: Array) -> float:
+        """The same along one whitened unit vector, from a solve; the probes can be unlucky."""
+        step = self.factor.unwhiten(white[:, None])[:, 0]
+        return 2 * self._factor_error(float(norms(self.scale * step)) ** 2)
+
     @cached_property
     def plain_gram(self) -> Gram | None:
         """The Gram matrix without sample weights (statement 18); None where none is stored."""

@@ -7,10 +7,11 @@ import pytest
 
 import leverage as lv
 from leverage.linalg import snapshot
+from leverage.linalg.solution import TOLERANCE
 from leverage.linalg.solvers import SOLVERS, dual
 from tests.ridge.measures import estimate_ratio
 from tests.ridge.oracles import EPS, THRESHOLD, relative
-from tests.ridge.problems import around, matrix
+from tests.ridge.problems import around, hard, matrix
 from tests.ridge.test_routes import chain, estimates, ordinary, rescaled
 
 DIRECT = [name for name in SOLVERS if name != "cg"]  # it reports bounds; see test_iterative.py
@@ -100,3 +101,11 @@ def test_the_relative_error_of_a_wide_leverage_ignores_the_size_of_the_row():
     white = solution.factor.whiten(rows)
     sizes = [solution.leverage_error(k * rows, k * white) for k in (1, 2.0**20)]
     assert sizes[0] == pytest.approx(sizes[1], 1e-6, 0)
+
+
+@pytest.mark.parametrize("solver", ["woodbury", "downdate", "cholesky"])
+def test_unlucky_probes_do_not_spoil_the_limit(solver):
+    """Here all the probes lie nearly at right angles to the top mode."""
+    case = hard(659)
+    exact = case.retrained.rho_max(case.part(case.rows)[0], None)
+    assert relative(case.split(solver).rho_max, exact) <= TOLERANCE
