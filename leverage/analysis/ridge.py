@@ -12,7 +12,7 @@ from leverage.analysis.whitened import Directions, Whitened
 from leverage.data.rows import Rows
 from leverage.errors import PrecisionError, UnstableError
 from leverage.linalg import outside, solvers
-from leverage.linalg.arrays import EPS, Array, check_size
+from leverage.linalg.arrays import EPS, Array, check_size, gaussian
 from leverage.linalg.factors import Factor, Woodbury, cholesky, thin
 from leverage.linalg.implicit import Implicit, Spanned
 from leverage.linalg.solution import MAX_DEFECT, TOLERANCE, Solution
@@ -214,7 +214,12 @@ class Exact(Whitened):
         if square is None or not lost <= GAP_TOLERANCE * square:
             columns = self.factor.unwhiten(self._thin_roots(weights))
             square = largest(self.retain_gram(columns))
-        return float(square**0.5 + 30 * self._norms.rounding(columns))
+        rounding = self._norms.rounding(columns)
+        if not self._all_in_span:  # a row without weight sees a step's error in weak directions
+            weak = self.factor.unwhiten(gaussian(self.white.shape[2], 4))
+            error = self.solution.defect * values.max(initial=0.0) ** 0.5
+            rounding += error * self._norms.rounding(weak) / EPS / 60
+        return float(square**0.5 + 30 * rounding)
 
     def theta(self, step: Array) -> Array:
         return super().theta(self.frame.unshifted(step))

@@ -148,9 +148,11 @@ class Rational:
         force = push * self._residual(F, y)
         if self._basis is None:
             return rounded(design(A) * curvature.solve(force))
-        basis = fmpq_mat(curvature.rref()[0].tolist()[: max(self.rank + intercept, 1)])
         if not self.rank + intercept:
             return np.zeros((len(A), force.ncols()))
+        # As in the fit, the least norm is that of the coefficients, and the intercept is free.
+        spans = [[0] * intercept + row for row in self._basis.tolist()[: self.rank]]
+        basis = fmpq_mat([[1] + [0] * X.shape[1]] * intercept + spans)
         step = (basis * curvature * basis.transpose()).solve(basis * force)
         return rounded(design(A) * basis.transpose() * step)
 

@@ -131,3 +131,8 @@ def test_original_residuals_are_as_good_as_the_retrained_fit_beside_a_huge_row(
     case = replace(case, weights=np.linspace(0.5, 2, len(case.X)) if weighted else None)
     exact = case.original.residual(*case.part(case.rows)[:2])
     assert relative(case.split().residual_original, exact) <= limit
+
+
+def test_the_retain_bound_holds_for_rows_without_weight_outside_the_span():
+    case = hard(109413, "twin rows", "zero weights")
+    assert 0.999 <= max(bound_ratios(case, case.split()).values()) <= 1
