@@ -11,8 +11,9 @@ from leverage.analysis.held_out import newton, penalties
 from leverage.analysis.held_out.dual import Dual, RowInverse
 from leverage.analysis.held_out.primal import Primal
 from leverage.analysis.held_out.refine import refined
-from leverage.analysis.held_out.wide_path import wide_squares
+from leverage.analysis.held_out.wide_path import Modes, wide_squares
 from leverage.data.groups import Groups
+from leverage.linalg.solution import TOLERANCE
 from leverage.models.logistic import Logistic
 from tests.leave_out.standard import assert_same, check_path
 from tests.logistic.problems import blobs
@@ -177,10 +178,22 @@ def test_an_estimated_error_has_no_units(path, wide, orthogonal, monkeypatch):
             assert estimate(**units) == pytest.approx(plain, abs=0.02), units
 
 
+def test_a_second_copy_of_wide_rows_in_other_columns_blurs_no_eigenvalue_more():
+    X, blurs = ordinary(True, False, False).X, []
+    for copies in (1, 2):
+        rows = np.kron(np.eye(copies), X)
+        problem = lv.ridge(rows, rows[:, 0], intercept=False)._solution.problem
+        modes = Modes.of_kernel(problem, ALPHAS)
+        blurs.append((modes.left * modes.right)[::copies])
+    np.testing.assert_allclose(*blurs, 100 * FLOOR)
+
+
 @each_factor
-def test_dependent_wide_rows_without_a_penalty_have_no_inverse(orthogonal):
+@pytest.mark.parametrize("row", [3, -1])
+@pytest.mark.parametrize("size", [0.0, 1e-145, -1e-145])
+def test_dependent_wide_rows_without_a_penalty_have_no_inverse(size, row, orthogonal):
     case = replace(ordinary(True, False, False), alpha=0.0)
-    case.X[3] = 0.0
+    case.X[row] *= size
     with pytest.raises(np.linalg.LinAlgError):
         RowInverse.of(case.fit()._solution.problem, orthogonal)
 
@@ -243,6 +256,30 @@ def test_a_shortcut_knows_when_it_has_lost_digits(cause, wide, grouped, orthogon
 
     error = relative(path(1.0), case.weights @ np.square(outputs - case.y).sum(axis=1))
     assert error <= FLOOR or np.isnan(path(error / THRESHOLD))
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("size", [1e1, 1e2, 1e3, 1e4])
+def test_a_shortcut_trusts_no_objective_that_has_cancelled(size, wide):
+    """One target holds nearly all of the objective, and a row's statistics divide by the rest."""
+    case = replace(ordinary(wide, False, False), alpha=30.0)
+    case.y[0] = size
+    route, truth = route_of(case, False, False), Truth(case, False)
+    assert route.doubtful[0] or relative(route.objective[0], truth.objective[0]) <= TOLERANCE
+
+
+@each_factor
+@pytest.mark.parametrize("weight", [1e2, 1e4, 1e6, 1e8])
+def test_a_shortcut_trusts_no_slack_that_has_cancelled(weight, orthogonal):
+    """A heavy row on a fit near 0 has sure outputs, but its statistics divide by 1 − h."""
+    case = replace(ordinary(False, False, True), alpha=1e-3)
+    case.y[0] = 0.0
+    case.y[1:] -= case.X[1:] @ case.fit().forget([0]).coef.T
+    case.weights[0], row = weight, case.X[:1]
+    route = route_of(case, False, orthogonal)
+    slack = 1 / (1 + weight * case.exact(slice(1, None)).leverage(row, row)[0, 0])
+    trusted = route.blurred[0] or not route.doubtful[0]
+    assert not trusted or relative(route.slack[0], slack) <= TOLERANCE
 
 
 @pytest.mark.parametrize("size", [30, 100, 300, 1000])

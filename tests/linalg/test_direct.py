@@ -193,6 +193,17 @@ def test_long_sums_have_the_rounding_that_they_report(passes):
     assert (np.abs(descent - truth) <= 2 * EPS * (lost + np.abs(truth))).all()
 
 
+@pytest.mark.parametrize("least", [1.0, 1e-12, 0.0])
+def test_a_light_row_hides_no_rounding_of_sums_that_cancel(least):
+    rng = np.random.default_rng(0)
+    X, y, w = rng.normal(size=(40, 3)), rng.normal(size=(40, 2)), rng.uniform(1, 3, 40)
+    w[0], options = least, {"alpha": 0.0, "intercept": False, "sample_weight": w}
+    y -= X @ lv.ridge(X, y, **options).coef.T
+    descent, _, lost = lv.ridge(X, y, **options)._solution.problem.long_descent(np.zeros((3, 2)))
+    truth = rounded(rational(X.T) * rational(w[:, None] * y))
+    assert (np.abs(descent - truth) <= 2 * EPS * (lost + np.abs(truth))).all()
+
+
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 def test_long_sums_keep_what_cancels(form):
     rng = np.random.default_rng(0)

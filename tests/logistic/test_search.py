@@ -97,6 +97,19 @@ def test_the_rounding_of_a_gradient_lies_within_its_limit(classes):
 
 
 @each_width
+def test_unlucky_draws_do_not_hide_the_rounding_of_a_gradient(classes, monkeypatch):
+    search, steps = searching(classes, 0.5)[0], []
+    for luck in (np.ones(3), *np.eye(3)):
+        monkeypatch.setattr(
+            "leverage.models.entropy.inverse.gaussian",
+            lambda size, _, luck=luck: np.tile(luck, (size, 1)),
+        )
+        steps.append(search.inverse.noise(search.objective, search.here)[0])
+    assert steps[0].any()
+    np.testing.assert_allclose(steps[1:], [steps[0]] * 3, 1e-9)
+
+
+@each_width
 @pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
 def test_a_cold_start_is_the_minimum_over_the_intercepts(form, classes):
     objective = Place(classes, True, form).objective

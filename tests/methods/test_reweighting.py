@@ -192,3 +192,13 @@ def test_forget_weights_go_by_id_or_in_training_order():
 def test_bad_settings_are_named(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+@pytest.mark.parametrize("loss", [[0.0, 0.0], [0.0, 2.0], [1e-200, 0.0], [1e-9, 1e9]])
+def test_a_numerical_slope_holds_down_to_rows_without_loss(loss):
+    class Linear(lv.Reweighting):
+        def weight(self, loss, rows):
+            return 3 * loss
+
+    rows = lv.ForgetRows(np.arange(2), np.array(loss), np.ones(2))
+    np.testing.assert_allclose(Linear().slope(np.array(loss), rows), 3, THRESHOLD * EPS / 1e-5)

@@ -113,6 +113,21 @@ def test_a_run_has_diverged_before_its_weights_overflow():
     assert np.isfinite(run.forget_loss).all()
 
 
+@pytest.mark.parametrize("every", [1, 50])
+def test_weights_that_fail_in_a_sound_run_raise(every):
+    c = case(4)
+    start = c.losses(c.original).sum()
+
+    class Brittle(lv.Reweighting):
+        def weight(self, loss, rows):
+            return np.full(len(loss), 1.0 if loss.sum() < 1.01 * start else -1.0)
+
+    method = Brittle(c.split.rho_max / 2)
+    assert c.split.run(method, 1, 1e-6).status == "unfinished"
+    with pytest.raises(ValueError, match=r"Brittle\.weight"):
+        c.split.run(method, 200, every=every)
+
+
 @pytest.mark.parametrize("name", ["weighted", "npo", "projected"])
 @pytest.mark.parametrize("shape", [{"c": 2, "weighted": True}, {"n": 12, "d": 30, "alpha": 30.0}])
 def test_a_trace_is_that_of_passes_over_the_rows(name, shape):

@@ -53,6 +53,23 @@ def test_dense_and_matrix_free_agree(method, kind, classify):
     assert not gaps[1].exact
 
 
+class Inverted(lv.Reweighting):
+    """The forget term −log ℓ, whose curvature is nowhere positive for one output."""
+
+    def weight(self, loss, rows):
+        return 1 / loss
+
+
+@pytest.mark.parametrize("method", [*METHODS[:6], Inverted(1e-3)], ids=repr)
+def test_products_agree_without_a_preconditioner_or_a_limit(method, monkeypatch):
+    model = lv.mlp(*data(classify=False, c=1), hidden=(), lam=0.02)
+    wanted = lv.split(model, FORGET).gap(method)
+    monkeypatch.setattr(linearised.Linearised, "preconditioner", lambda *_: None)
+    with route(dense=False) as unit:
+        found = lv.split(model, FORGET).gap(method)
+    assert ratio(found.retain, wanted.retain, unit) < THRESHOLD
+
+
 def test_few_rows_are_solved_in_output_space():
     split = lv.split(lv.mlp(*data(n=8, d=40), hidden=(30,), lam=0.05, steps=20), [0, 1])
     at = Formulas(split)

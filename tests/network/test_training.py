@@ -85,10 +85,12 @@ def test_quasi_newton_steps_descend_and_stop_in_the_basin_or_without_progress():
     assert path[0] is start
     assert all(after.value < before.value for before, after in pairwise(path))
     assert BASIN / 30 < training._quasi_newton(start, 200, 0.0).left <= BASIN
+    start, pairs = Place((4, 4), size=0.1).point, ((60, 1e9), (50, 0.0), (60, 0.0))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training, "BASIN", 0.0)
-        idle, fifty = (training._quasi_newton(start, *pair) for pair in ((99, 1e9), (50, 0.0)))
+        idle, fifty, more = (training._quasi_newton(start, *pair) for pair in pairs)
     assert np.array_equal(idle.theta, fifty.theta)
+    assert more.value < fifty.value
 
 
 @pytest.mark.parametrize("smooth", [False, True])

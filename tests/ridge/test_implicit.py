@@ -84,6 +84,20 @@ def test_a_solve_gives_up_after_its_last_step():
         implicit.Operator(solution.problem, operator.steps - 1).solve(right)
 
 
+def test_many_right_sides_may_take_as_many_steps_each_as_one(monkeypatch):
+    solution, H = solved(True)
+    operator, count = solution.factor.operator(1), 6 * implicit.WIDTH
+    right = np.random.default_rng(2).normal(size=(len(H), count))
+    operator.solve(right[:, :1])
+    monkeypatch.setattr(implicit, "MOST", 3 * operator.steps)
+    assert relative(solution.factor.spanned(right.T).steps, np.linalg.solve(H, right)) <= 1e-9
+    monkeypatch.setattr(iterative, "factor_cost", lambda _: np.inf)
+    X, y = words(60, 40)[0], np.random.default_rng(3).normal(size=(60, count))
+    found = lv.ridge(X, y, solver="cg")
+    assert found.solver == "cg"
+    assert relative(found.coef, lv.ridge(X.toarray(), y).coef) <= FLOOR
+
+
 def test_solves_are_booked_until_they_have_cost_a_factor():
     solution = solved(True)[0]
     solution = replace(solution, seconds=iterative.factor_cost(solution.problem) / 6.5, spent=[])

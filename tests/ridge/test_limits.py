@@ -1,6 +1,7 @@
 """What a ridge model refuses, and what it may cost in memory and in passes over X."""
 
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -162,3 +163,14 @@ def test_the_original_residual_of_a_row_that_ruins_the_original_fit(seed):
 def test_the_estimate_covers_dependent_columns_beside_a_huge_row(seed):
     case = hard(seed)
     assert estimate_ratio(case.fit(), case.original) <= 30
+
+
+def test_a_tiny_column_is_refused_only_if_the_penalty_is_as_tiny():
+    rng = np.random.default_rng(0)
+    case = around(rng, rng.normal(size=(12, 3)) * [1, 1, 1e-130], intercept=False)
+    for alpha in (1.0, 1e-130, 1e-230):
+        held = replace(case, alpha=alpha)
+        np.testing.assert_allclose(held.fit().coef.T, held.original.coef, 1e-11)
+    for alpha in (1e-250, 0.0):
+        with pytest.raises(lv.PrecisionError, match="The size of a column of X"):
+            replace(case, alpha=alpha).fit()

@@ -98,6 +98,22 @@ def test_one_correction_repairs_a_wrong_solution(solver, intercept, weighted, pr
         best = better.corrected(tail)[0]
         assert miss(model, best, case.original) <= THRESHOLD * EPS
         assert best.error <= THRESHOLD * EPS
+    elif solver == "svd":  # a plain pass is blind to the null space, and its step leaks into it
+        assert (better.noise[2] > spoiled.noise[2]).all()
+
+
+@each_kind
+def test_a_gradient_in_the_null_space_spoils_no_fit_or_estimate(intercept, weighted):
+    """Its product with its step is rounding alone, and negative about once in 1,000."""
+    case = ordinary("svd", intercept, weighted, dependent=True)
+    case.X[:] = np.round(64 * case.X) / 64
+    case.X[:, 0] = case.X[:, 1:] @ [3, -1, 2, -5]
+    solution = replace(case, y=np.tile(case.y, 2000)).fit("svd")._solution
+    null = np.r_[[0.0] * intercept, -1, 3, -1, 2, -5]
+    descent = np.outer(null, np.random.default_rng(0).normal(size=4000))
+    moved = solution.stepped(descent, solution.problem.descent(solution.theta)[1], None)[0]
+    assert relative(moved.theta, solution.theta) <= FLOOR
+    assert moved.error <= TOLERANCE
 
 
 @each_kind

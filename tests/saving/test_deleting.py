@@ -88,6 +88,15 @@ def test_lost_digits_are_refused(reload):
         reload(case.fit()).forget(case.rows, **brought(case))
 
 
+@pytest.mark.parametrize("noise", [1e-9, 1e-12])
+def test_residuals_that_are_lost_in_a_close_fit_are_refused(reload, noise):
+    case = plain(noise=noise, alpha=0.0)
+    model = reload(case.fit())
+    for name in ("residual_original", "residual_retrained"):
+        with pytest.raises(lv.PrecisionError, match="attach"):
+            getattr(lv.split(model, case.rows, **brought(case)), name)
+
+
 def test_other_rows_are_refused(reload):
     case = plain()
     model, X, y = reload(case.fit()), case.X, case.y
